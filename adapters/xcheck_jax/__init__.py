@@ -1,0 +1,11 @@
+"""xcheck's adapter for JAX and Flax."""
+
+from xcheck.tape.protocol import Adapter
+
+adapter = Adapter(
+    name="jax",
+    requires=("jax", "flax"),
+    signs=("jax", "flax", "optax"),
+    runtime="xcheck_jax.runtime",
+    writer="xcheck_jax.writer",
+)

@@ -1,0 +1,12 @@
+"""xcheck's adapter for TensorFlow and Keras."""
+
+from xcheck.tape.protocol import Adapter
+
+adapter = Adapter(
+    name="tensorflow",
+    requires=("tensorflow", "keras"),
+    signs=("tensorflow", "keras", "tf_keras"),
+    runtime="xcheck_tensorflow.runtime",
+    writer="xcheck_tensorflow.writer",
+    files=(".keras", ".h5", "saved_model.pb"),
+)

@@ -1,0 +1,66 @@
+"""A case, validated. Paths are absolute."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from xcheck.spec.plan import Plan
+from xcheck.tape.data import Array
+
+WeightsMode: TypeAlias = Literal["copy", "keep"]
+ChannelLayout: TypeAlias = Literal["channels_first", "channels_last"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """`FILE.py:NAME`, `package.module:NAME`, or a file or folder of data."""
+
+    folder: Path
+    """Importable while the source is loaded."""
+    file: Path | None = None
+    module: str | None = None
+    name: str | None = None
+    """A dotted attribute of the file or module; None for a data file."""
+
+
+@dataclass(frozen=True)
+class SideSource:
+    model: Source
+    layout: ChannelLayout | None = None
+
+
+@dataclass(frozen=True)
+class Expect:
+    """The first finding."""
+
+    diverges: str | None = None
+    cause: str | None = None
+
+
+@dataclass(frozen=True)
+class Spec:
+    plan: Plan
+    inputs: Mapping[str, Array]
+    """Drawn or read; floats are float32."""
+    seed: int = 0
+    frameworks: tuple[str, ...] | None = None
+    """None for all that are installed."""
+    literal: Mapping[str, Mapping[str, Mapping[str, Any]]] = field(default_factory=dict)
+    """Framework, then layer name, then native arguments."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """Either a spec alone, a spec and a port, or a reference, a port and inputs."""
+
+    path: str
+    """As given."""
+    spec: Spec | None = None
+    reference: SideSource | None = None
+    port: SideSource | None = None
+    inputs: Source | None = None
+    weights: WeightsMode = "keep"
+    weight_map: Mapping[str, str] = field(default_factory=dict)
+    """A port's weight or module, and the reference's that it comes from, where pairing is ambiguous."""
+    expect: Expect | None = None

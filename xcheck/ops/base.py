@@ -1,0 +1,65 @@
+"""What a layer means, and what a case may write to get it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from xcheck.tape.data import Array, Shape
+
+Convention: TypeAlias = Literal["torch", "jax", "tensorflow", "onnx"]
+
+
+class Misfit(ValueError):
+    """Settings that do not fit each other or the layer's input."""
+
+    def __init__(self, message: str, *, setting: str | None = None, help: str = "") -> None:
+        super().__init__(message)
+        self.setting, self.help = setting, help
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A weight of a formula, with the normal distribution that a spec draws it from."""
+
+    shape: Shape
+    std: float
+    mean: float = 0.0
+    positive: bool = False
+    """Take the absolute value and keep away from zero, as for a variance."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Op(ABC):
+    """A formula. Each convention on which frameworks differ is a field without a default."""
+
+    @abstractmethod
+    def shape(self, *inputs: Shape) -> Shape:
+        """The output's shape, computed without allocating. Raises `Misfit`."""
+
+    def slots(self, *inputs: Shape) -> dict[str, Slot]:
+        return {}
+
+    @abstractmethod
+    def apply(self, inputs: tuple[Array, ...], weights: dict[str, Array]) -> Array:
+        """Computes in the dtype of its arguments."""
+
+
+@dataclass(frozen=True)
+class Value:
+    """What is known of a tensor before anything runs."""
+
+    shape: Shape
+    dtype: Literal["float", "int", "bool"] = "float"
+    bounds: tuple[int, int] | None = None
+    """The least and greatest value of an integer tensor."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ABC):
+    """The keys that a case may give a layer. None leaves a setting to the reference's default."""
+
+    __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
+
+    @abstractmethod
+    def resolve(self, convention: Convention, *inputs: Value) -> Op:
+        """The formula that this layer has in that framework. Raises `Misfit`."""

@@ -1,0 +1,137 @@
+"""What every live side shares: writing a tape, and running parts of it again."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from xcheck.tape.data import Array, Failure, Node, Tape
+from xcheck.tape.protocol import Replay, Replayed
+
+
+@dataclass
+class Mode:
+    """How one replay runs. A step that cannot honour `wide` computes in float32 and clears `exact`."""
+
+    wide: bool
+    unrounded: bool
+    exact: bool = True
+
+
+Step: TypeAlias = Callable[[Sequence[Any], Mode], Sequence[Any]]
+"""Runs a node on the framework's tensors, without changing them, and returns the node's outputs."""
+
+
+@dataclass
+class Recording:
+    """A tape being written, with the step that replays each node."""
+
+    nodes: list[Node] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    values: list[Array] = field(default_factory=list)
+    narrow: dict[int, str] = field(default_factory=dict)
+    inputs: dict[str, int] = field(default_factory=dict)
+    weights: dict[str, int] = field(default_factory=dict)
+    outputs: dict[str, int] = field(default_factory=dict)
+    failure: Failure | None = None
+    escapes: list[tuple[int, int, str]] = field(default_factory=list)
+    unseen: list[str] = field(default_factory=list)
+
+    def tensor(self, value: Array, narrow: str | None = None) -> int:
+        """Number a new tensor. `value` must never change; `narrow` is its dtype if it was widened."""
+        if narrow:
+            self.narrow[len(self.values)] = narrow
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def add(self, node: Node, step: Step) -> None:
+        self.nodes.append(node)
+        self.steps.append(step)
+
+    def escape(self, tensor: int, line: str) -> None:
+        self.escapes.append((len(self.nodes), tensor, line))
+
+    def tape(self) -> Tape:
+        return Tape(
+            tuple(self.nodes),
+            tuple(self.values),
+            self.narrow,
+            self.inputs,
+            self.weights,
+            self.outputs,
+            self.failure,
+            tuple(self.escapes),
+            tuple(dict.fromkeys(self.unseen)),
+        )
+
+
+class Replayer(ABC):
+    """The `replay` of a `Side`, given its last recording and three conversions."""
+
+    recording: Recording
+
+    @abstractmethod
+    def native(self, value: Array, narrow: str | None, mode: Mode) -> Any:
+        """The framework's tensor for `value`, whose float dtype is already right unless it is `narrow`."""
+
+    @abstractmethod
+    def array(self, tensor: Any) -> Array:
+        """The tensor's value, at least 32 bits wide if it is a float."""
+
+    def pull_back(
+        self, function: Callable[[Sequence[Any]], list[Any]], at: list[Any], cotangents: Sequence[Array]
+    ) -> tuple[list[Any], list[Any] | None]:
+        """`function(at)`, and the gradient for each of `at`; None if the framework has none to give."""
+        return function(at), None
+
+    def replaying(self, mode: Mode) -> AbstractContextManager[object]:
+        """Settings that hold during one replay."""
+        return nullcontext()
+
+    def replay(self, replays: Sequence[Replay]) -> list[Replayed]:
+        results = []
+        for replay in replays:
+            mode = Mode(replay.wide, replay.unrounded)
+            try:
+                with self.replaying(mode):
+                    results.append(self._replay(replay, mode))
+            except Exception as error:  # Trials feed values that an op may refuse; the engine decides.
+                results.append(Replayed(error=f"{type(error).__name__}: {error}"))
+        return results
+
+    def _replay(self, replay: Replay, mode: Mode) -> Replayed:
+        recording = self.recording
+        last_read = {tensor: at for at in replay.nodes for tensor in recording.nodes[at].inputs}
+        kept = {*replay.outputs, *replay.wrt}
+
+        def load(tensor: int) -> Any:
+            recorded = recording.values[tensor]
+            value = replay.feeds.get(tensor, recorded)
+            if recorded.dtype.kind == "f":
+                value = value.astype("float64" if mode.wide else recorded.dtype, copy=False)
+            return self.native(value, recording.narrow.get(tensor), mode)
+
+        def run(differentiated: Sequence[Any]) -> list[Any]:
+            known = dict(zip(replay.wrt, differentiated, strict=True))
+            for at in replay.nodes:
+                node = recording.nodes[at]
+                known |= {tensor: load(tensor) for tensor in node.inputs if tensor not in known}
+                results = recording.steps[at]([known[tensor] for tensor in node.inputs], mode)
+                for tensor, result in zip(node.outputs, results, strict=True):
+                    if tensor not in replay.feeds:
+                        known[tensor] = result
+                for tensor in node.inputs:
+                    if last_read[tensor] == at and tensor not in kept:
+                        known.pop(tensor, None)
+            return [known[tensor] if tensor in known else load(tensor) for tensor in replay.outputs]
+
+        if replay.wrt:
+            values, gradients = self.pull_back(run, [load(t) for t in replay.wrt], replay.cotangents)
+        else:
+            values, gradients = run(()), None
+        return Replayed(
+            tuple(map(self.array, values)),
+            None if gradients is None else tuple(map(self.array, gradients)),
+            mode.exact,
+        )

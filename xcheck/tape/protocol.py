@@ -1,0 +1,119 @@
+"""What the engine asks of a side, and what an adapter provides. Adapters decide nothing."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from xcheck.tape.data import Array, Tape, Weight
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The model's arguments: NumPy arrays and plain values, perhaps in tuples, lists and dicts."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class About:
+    framework: str
+    version: str
+    """Of the imported framework; several packages are named, as in `0.10.2 (flax 0.12.8)`."""
+    device: str = "cpu"
+    gradients: bool = True
+    training: bool = False
+    """Some dropout or batch norm layer is in training mode."""
+    channels_first: bool | None = None
+    """How the side takes images, or None if it takes them as they are given."""
+    input_shapes: tuple[tuple[int | None, ...], ...] = ()
+    """The shapes that the model declares for its inputs, if it does."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A part of the last recorded tape, run again."""
+
+    nodes: tuple[int, ...]
+    """Positions in the tape, ascending."""
+    feeds: Mapping[int, Array]
+    """Values that replace tensors, even a node's output. Any other tensor keeps its recorded value."""
+    outputs: tuple[int, ...]
+    wide: bool = False
+    """Run the float64 twin: every float32 tensor, constant and cast is widened."""
+    unrounded: bool = False
+    """With `wide`, widen 16-bit floats too. Otherwise a cast to 16 bits still rounds."""
+    cotangents: tuple[Array, ...] = ()
+    """One for each output, when `wrt` is given."""
+    wrt: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Replayed:
+    values: tuple[Array, ...] = ()
+    gradients: tuple[Array, ...] | None = None
+    """One for each of `wrt`, zeros where none flows. None if not asked for, or an op has no gradient."""
+    exact: bool = True
+    """False if some op of a wide run had to compute in float32."""
+    error: str | None = None
+
+
+class Side(Protocol):
+    """One implementation. No method changes the user's model, its gradients or any global state."""
+
+    def about(self) -> About: ...
+
+    def weights(self) -> dict[str, Weight]:
+        """Every float parameter and buffer by its dotted name; a tied one once."""
+
+    def run(self, inputs: Inputs, weights: Mapping[str, Array]) -> dict[str, Array]:
+        """The outputs of an untouched call, compiled and optimised as the user would run it.
+
+        `weights` replace the model's own for this call; the rest keep their values.
+        """
+
+    def record(self, inputs: Inputs, weights: Mapping[str, Array]) -> Tape:
+        """Record one call, with `weights` as in `run`."""
+
+    def replay(self, replays: Sequence[Replay]) -> list[Replayed]: ...
+
+    def export(self, weights: Mapping[str, Array], path: Path) -> str:
+        """Write a checkpoint with `weights` in place; return the code that loads it."""
+
+
+class Runtime(Protocol):
+    """The module of an adapter that imports its framework."""
+
+    def start(self) -> None:
+        """Set up a worker process. Never called in the user's own process."""
+
+    def watch(self) -> AbstractContextManager[None]:
+        """Entered while the user's code is imported and builds, to see where layers are constructed."""
+
+    def owns(self, model: object) -> bool:
+        """Whether this is one of the framework's models or compiled functions."""
+
+    def load(self, path: Path) -> object:
+        """Read a model file, without running code stored in it."""
+
+    def side(self, model: object) -> Side:
+        """Wrap what `owns` accepts or `load` returns, or a plain function of the framework's tensors."""
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """The target of an `xcheck.adapters` entry point. Loading it imports no framework."""
+
+    name: str
+    requires: tuple[str, ...]
+    """Top-level modules that must be installed."""
+    signs: tuple[str, ...]
+    """Top-level modules whose use marks code as written for this framework."""
+    runtime: str
+    """The module that implements `Runtime`."""
+    writer: str
+    """The module that writes a spec's layers as this framework's code; it imports no framework."""
+    files: tuple[str, ...] = ()
+    """Suffixes of the model files that it loads, or the name of a file that marks a model's folder."""
