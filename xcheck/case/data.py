@@ -64,3 +64,4 @@ class Case:
     weight_map: Mapping[str, str] = field(default_factory=dict)
     """A port's weight or module, and the reference's that it comes from, where pairing is ambiguous."""
     expect: Expect | None = None
+    description: str = ""
