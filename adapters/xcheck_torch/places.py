@@ -1,0 +1,80 @@
+"""Where in the user's model and source an op runs."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from xcheck.tape.frames import calling_lines
+from xcheck_torch.private import patched
+
+# A plain attribute: it survives `deepcopy`, and is no part of `state_dict`.
+_BUILT = "_xcheck_built"
+
+
+@dataclass(frozen=True)
+class Place:
+    path: str
+    lines: tuple[str, ...]
+    built: str | None = None
+
+
+def watch() -> AbstractContextManager[None]:
+    """Note on each stock layer the line that constructs it."""
+    construct = nn.Module.__init__
+
+    @wraps(construct)
+    def noting(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        construct(module, *args, **kwargs)
+        if _is_stock(type(module)) and (lines := calling_lines()):
+            vars(module)[_BUILT] = lines[0]
+
+    return patched(nn.Module, "__init__", noting)
+
+
+def _is_stock(cls: type) -> bool:
+    general = (nn.Module.__module__, nn.Sequential.__module__)
+    return any(
+        c.__module__.startswith("torch.nn.modules.") and c.__module__ not in general for c in cls.mro()
+    )
+
+
+class Places:
+    def __init__(self, paths: Mapping[int, str]) -> None:
+        """`paths` is keyed by the `id` of each of the model's modules."""
+        self._paths = paths
+        self._stack: list[tuple[nn.Module, str, int]] = []
+
+    @property
+    def path(self) -> str:
+        return self._stack[-1][1] if self._stack else ""
+
+    def here(self, *, reads_weights: bool = False) -> Place:
+        lines = calling_lines()
+        if not self._stack:
+            return Place("", lines)
+        module, path, depth = self._stack[-1]
+        # A subclass of a stock layer runs ops of its own beside the layer's, which reads the weights.
+        is_layers = len(lines) <= depth or reads_weights
+        return Place(path, lines, vars(module).get(_BUILT) if is_layers else None)
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        thread = threading.get_ident()
+
+        def enter(module: nn.Module, _: object) -> None:
+            if threading.get_ident() == thread:
+                self._stack.append((module, self._paths.get(id(module), self.path), len(calling_lines())))
+
+        def leave(module: nn.Module, *_: object) -> None:
+            # A module that raised is never left: that places a failure, unless its caller goes on.
+            while threading.get_ident() == thread and self._stack and self._stack.pop()[0] is not module:
+                pass
+
+        with register_module_forward_pre_hook(enter), register_module_forward_hook(leave):
+            yield

@@ -1,0 +1,184 @@
+"""Steps that replay recorded calls. In a wide replay every float tensor is float64, even a rounded one."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xcheck.tape.data import Array, Kind
+from xcheck.tape.live import Mode, Step
+from xcheck_torch.calls import Call, Slot
+from xcheck_torch.tensors import is_narrow, tensors_in, to_tensor, wide_dtype
+
+# Autograd refuses to differentiate these arguments.
+_NOT_DIFFERENTIABLE = ("running_mean", "running_var", "pos_weight")
+
+
+def detached(inputs: Sequence[Tensor], mode: Mode) -> list[Tensor]:
+    return [inputs[0].detach()]
+
+
+def unchanged(inputs: Sequence[Tensor], mode: Mode) -> list[Tensor]:
+    return [inputs[0]]
+
+
+def overwritten(old: Tensor, new: Tensor) -> Tensor:
+    """The values of `new` with the gradient of `old`, as a write that autograd does not see leaves them."""
+    if old.shape != new.shape or not old.requires_grad:
+        return new.detach()
+    result = old.clone(memory_format=torch.contiguous_format)
+    result.detach().copy_(new.detach())
+    return result
+
+
+def settle(call: Call, named: dict[str, Any]) -> None:
+    """Make a call independent of the dtype and strides of the tensors that it is replayed on."""
+    source = named.get("input")
+    if not isinstance(source, Slot):
+        return
+    defaults: dict[str, Any] = {}
+    if call.op == "rms_norm":
+        defaults = {"eps": torch.finfo(torch.promote_types(source.dtype, torch.float32)).eps}
+    elif call.op == "nan_to_num" and source.dtype.is_floating_point:
+        defaults = {"posinf": torch.finfo(source.dtype).max, "neginf": torch.finfo(source.dtype).min}
+    if missing := {name: value for name, value in defaults.items() if named.get(name) is None}:
+        named |= missing
+        call.args, call.kwargs = (source,), {name: value for name, value in named.items() if name != "input"}
+
+
+def calling(call: Call, named: dict[str, Any], kind: Kind, written: Sequence[int] = ()) -> Step:
+    """The step returns what the call does, then the operands that are `written` and not among that."""
+    fixed = [*_NOT_DIFFERENTIABLE, *(["weight"] if "loss" in call.op or "entropy" in call.op else [])]
+    constants = [slot.operand for name in fixed if isinstance(slot := named.get(name), Slot)]
+    if call.op in ("view", "view_as") and kind == "move":
+        call = replace(call, function=Tensor.reshape if call.op == "view" else Tensor.reshape_as)
+    needs_strides = call.op in ("view", "view_as_complex") and kind != "move"
+
+    def step(inputs: Sequence[Tensor], mode: Mode) -> list[Tensor]:
+        operands = list(inputs)
+        for at in constants:
+            operands[at] = operands[at].detach().clone()
+        for at in (0,) if needs_strides else written:
+            operands[at] = operands[at].clone(memory_format=torch.contiguous_format)
+        results = tensors_in(call(operands, mode.wide))
+        return results + [operands[at] for at in written if not any(operands[at] is r for r in results)]
+
+    return step
+
+
+def casting(dtype: torch.dtype) -> Step:
+    return lambda inputs, mode: [inputs[0].to(wide_dtype(dtype) if mode.wide else dtype)]
+
+
+def drawn(values: Sequence[Array], dtypes: Sequence[torch.dtype], device: torch.device) -> Step:
+    return lambda inputs, mode: [
+        to_tensor(value).to(device, wide_dtype(dtype) if mode.wide else dtype)
+        for value, dtype in zip(values, dtypes, strict=True)
+    ]
+
+
+def dropping(kept: Tensor, scale: float, shift: Tensor | None) -> Step:
+    def step(inputs: Sequence[Tensor], mode: Mode) -> list[Tensor]:
+        result = inputs[0] * (kept.to(inputs[0].dtype) * scale)
+        return [result if shift is None else result + shift]
+
+    return step
+
+
+def gathering(sizes: Sequence[int], values: Tensor, gradients: Tensor) -> tuple[list[int], Step]:
+    """Pick elements from sources of these sizes, laid end to end. Also says which sources are needed."""
+    starts = torch.tensor([0, *accumulate(sizes)])
+    sources = [torch.bucketize(picks, starts, right=True) - 1 for picks in (values, gradients)]
+    used = torch.stack(sources).unique()
+    unused = torch.tensor(sizes).index_fill(0, used, 0).cumsum(0)
+    values, gradients = (
+        picks - unused[source] for picks, source in zip((values, gradients), sources, strict=True)
+    )
+    same = torch.equal(values, gradients)
+
+    def step(inputs: Sequence[Tensor], mode: Mode) -> list[Tensor]:
+        pool = torch.cat([tensor.flatten() for tensor in inputs])
+        return [pool[values] if same else overwritten(pool[gradients], pool[values])]
+
+    return used.tolist(), step
+
+
+def untracked(step: Step) -> Step:
+    """An in-place op under `no_grad`, on a tensor that keeps its gradient."""
+
+    def run(inputs: Sequence[Tensor], mode: Mode) -> list[Tensor]:
+        with torch.no_grad():
+            (result,) = step(inputs, mode)
+        return [overwritten(inputs[0], result)]
+
+    return run
+
+
+def seeded(step: Step, state: Tensor) -> Step:
+    """An op that draws inside, such as attention with dropout."""
+
+    def run(inputs: Sequence[Tensor], mode: Mode) -> Sequence[Tensor]:
+        with torch.random.fork_rng([]):
+            torch.set_rng_state(state)
+            return step(inputs, mode)
+
+    return run
+
+
+def batched(step: Step, inputs: Sequence[tuple[int, ...]], outputs: Sequence[tuple[int, ...]]) -> Step:
+    """An op inside `vmap`, given the levels at which each of its tensors is batched."""
+
+    def run(operands: Sequence[Tensor], mode: Mode) -> Sequence[Tensor]:
+        def function(*tensors: Tensor) -> tuple[Tensor, ...]:
+            return tuple(step(tensors, mode))
+
+        for level in sorted({level for levels in inputs for level in levels}, reverse=True):
+            dims = [tuple(0 if level in levels else None for levels in side) for side in (inputs, outputs)]
+            function = torch.vmap(function, *dims)
+        return function(*operands)
+
+    return run
+
+
+def in_both_widths(
+    step: Step, operands: Sequence[Tensor], results: Sequence[Tensor], kind: Kind, widens: bool
+) -> Step:
+    """Replays under the recorded autocast; a wide replay rounds where the op did, or falls back to it."""
+    dtypes = [operand.dtype for operand in operands]
+    layouts = {at: operand.layout for at, operand in enumerate(operands) if operand.layout != torch.strided}
+    rounded = {
+        at: r.dtype for at, r in enumerate(results) if is_narrow(r.dtype) and kind not in ("move", "detach")
+    }
+    reads_floats = any(dtype.is_floating_point for dtype in dtypes)
+    device = results[0].device.type
+    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+    def as_recorded(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        with torch.autocast(device, autocast, cache_enabled=False) if autocast else nullcontext():
+            return step(inputs, Mode(wide=False, unrounded=False))
+
+    def run(inputs: Sequence[Tensor], mode: Mode) -> Sequence[Tensor]:
+        if layouts:
+            inputs = [x.to_sparse(layout=layouts[at]) if at in layouts else x for at, x in enumerate(inputs)]
+        if not mode.wide:
+            return as_recorded(inputs)
+        try:
+            outputs = list(step(inputs, mode)) if widens else None
+        except RuntimeError:  # There is no float64 kernel; any other error is raised again below.
+            outputs = None
+        if outputs is None:
+            outputs = list(as_recorded([x.to(dtype) for x, dtype in zip(inputs, dtypes, strict=True)]))
+            mode.exact = False
+        for at, output in enumerate(outputs):
+            if output.dtype == torch.float32 and reads_floats:
+                mode.exact = False
+            if at in rounded and not mode.unrounded:
+                output = output.to(rounded[at])
+            outputs[at] = output.to(wide_dtype(output.dtype))
+        return outputs
+
+    return run
