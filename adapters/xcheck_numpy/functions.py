@@ -13,7 +13,7 @@ import numpy as np
 
 from xcheck.errors import XcheckError
 from xcheck.tape.data import Array, Node, Tape, Weight, is_float
-from xcheck.tape.frames import call_users, failure_of
+from xcheck.tape.frames import call_users, failure_of, is_users
 from xcheck.tape.live import Mode, Recording, Replayer
 from xcheck.tape.protocol import About, Inputs, Replay
 from xcheck.tape.trees import input_arrays, leaves, map_inputs
@@ -50,7 +50,9 @@ class FunctionSide(Replayer):
             self.recording.outputs, self.recording.failure = {}, failure_of(error)
             return self.recording.tape()
         outputs = _numbers(results)
-        if not (self._trace(inputs) and self._is_faithful(inputs, outputs)):
+        # A function with state of its own would keep traced arrays in it.
+        repeats = _agree(self.run(inputs, {}), outputs)
+        if not (repeats and self._trace(inputs) and self._is_faithful(inputs, outputs)):
             self._record_whole(inputs, outputs)
         self.recording.unseen += [
             f"the result{f' `{name}`' if name else ''} is a {type(leaf).__name__}, not an array of numbers"
@@ -91,11 +93,11 @@ class FunctionSide(Replayer):
         traced = {name: tracer.adopt(x.copy(order="K")) for name, x in input_arrays(inputs).items()}
         recording.inputs = {name: x.tensor for name, x in traced.items()}
         try:
-            with _quiet(), tracer.following_lists():
+            with _quiet(), tracer.following(_namespace(self.function)):
                 results = self._call(inputs, traced)
             for name, leaf in results.items():
                 if isinstance(leaf, Traced):
-                    recording.outputs[name] = leaf.current()
+                    recording.outputs[name] = tracer.adopt(leaf).current()
                 elif (number := _number(leaf)) is not None:
                     recording.outputs[name] = _origin(number, tracer)
         except Exception:  # Whatever the reason, the real call stands.
@@ -195,14 +197,26 @@ def _agree(ours: Mapping[str, Array], real: Mapping[str, Array]) -> bool:
     return ours.keys() == real.keys() and all(close(ours[name], real[name]) for name in real)
 
 
-def _definition(function: Any) -> tuple[str, tuple[str, ...]]:
-    """The function's name, and the line of its `def` if it has one."""
+def _unwrapped(function: Any) -> Any:
+    """What runs when `function` is called, without its decorators and bound arguments."""
     function = inspect.unwrap(function)
     if isinstance(function, partial):
-        return _definition(function.func)
+        return _unwrapped(function.func)
+    return function.__call__ if inspect.ismethod(function.__call__) else function
+
+
+def _namespace(function: Any) -> dict[str, Any]:
+    """The globals of the user's module that defines it."""
+    function = _unwrapped(function)
+    code = getattr(function, "__code__", None)
+    return function.__globals__ if code and is_users(code.co_filename) else {}
+
+
+def _definition(function: Any) -> tuple[str, tuple[str, ...]]:
+    """The function's name, and the line of its `def` if it has one."""
+    function = _unwrapped(function)
     name = getattr(function, "__name__", type(function).__name__)
-    code = getattr(function if inspect.isroutine(function) else function.__call__, "__code__", None)
-    if code is None:
+    if (code := getattr(function, "__code__", None)) is None:
         return name, ()
     decorators = 0
     with suppress(OSError):

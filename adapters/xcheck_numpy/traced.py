@@ -1,18 +1,19 @@
 """Arrays that write a tape as NumPy computes with them."""
 
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial, wraps
+from threading import get_ident
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from xcheck.tape.data import Array, Node
-from xcheck.tape.frames import calling_lines, is_users
+from xcheck.tape.frames import calling_lines
 from xcheck.tape.live import Recording
 from xcheck_numpy.calls import NARROW, Call, Operand, each_leaf, is_array, map_leaves
 
@@ -27,6 +28,8 @@ _UNDISPATCHED = (
     *("array", "asarray", "asanyarray", "ascontiguousarray"),
     *("mean", "nanmean", "average", "median", "std", "var", "sum", "nansum", "prod", "max", "min"),
 )
+# A plain array could not take traced values or indices.
+_BUFFERS = ("zeros", "ones", "empty", "full", "eye")
 
 
 class Untraceable(Exception):
@@ -79,7 +82,12 @@ class Tracer:
         return result
 
     def adopt(self, leaf: Any) -> "Traced":
-        return leaf if isinstance(leaf, Traced) else Traced(self, leaf, self.tensor(leaf))
+        """A plain array becomes a constant."""
+        if not isinstance(leaf, Traced):
+            return Traced(self, leaf, self.tensor(leaf))
+        if leaf.tracer is not self:  # The function kept it from an earlier call.
+            raise Untraceable
+        return leaf
 
     def node(
         self, call: Call, operands: "list[Traced]", inputs: tuple[int, ...], results: "list[Traced]"
@@ -96,22 +104,30 @@ class Tracer:
         return outputs
 
     @contextmanager
-    def following_lists(self) -> Iterator[None]:
-        """Lets the user's `np.asarray(x)` and `np.mean([a, b])` stay on the tape."""
-        originals = {name: getattr(np, name) for name in _UNDISPATCHED}
-        vars(np).update({name: self._following(name, function) for name, function in originals.items()})
+    def following(self, namespace: dict[str, Any]) -> Iterator[None]:
+        """Keeps `np.asarray(x)`, `np.mean([a, b])` and writes into `np.zeros(n)` on the tape.
+
+        Only one module's name for NumPy is replaced: compiled code would crash on a traced array.
+        """
+        followed = ModuleType("numpy")
+        vars(followed).update(vars(np))
+        vars(followed).update({name: self._followed(name) for name in (*_UNDISPATCHED, *_BUFFERS)})
+        names = [name for name, value in namespace.items() if value is np]
+        namespace.update(dict.fromkeys(names, followed))
         try:
             yield
         finally:
-            vars(np).update(originals)
+            namespace.update(dict.fromkeys(names, np))
 
-    def _following(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _followed(self, name: str) -> Callable[..., Any]:
+        function, thread = getattr(np, name), get_ident()
+
         @wraps(function)
         def follow(*args: Any, **kwargs: Any) -> Any:
-            by_user = is_users(sys._getframe(1).f_code.co_filename)
-            if by_user and any(isinstance(leaf, Traced) for leaf in each_leaf(args)):
+            if any(isinstance(leaf, Traced) for leaf in each_leaf(args)):
                 return self.call(name, function, args, kwargs)
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            return self.adopt(result) if name in _BUFFERS and get_ident() == thread else result
 
         return follow
 
@@ -181,14 +197,14 @@ class Traced(NDArrayOperatorsMixin):
         # `x -= y` is recorded as `x - y`, so that it reads like any other subtraction.
         (out,) = kwargs.pop("out")
         result = self.tracer.call(ufunc.__name__, ufunc, arrays, kwargs)
-        if not isinstance(out, np.ndarray):
+        if isinstance(out, np.generic):
             return result  # A scalar is replaced, not changed.
         target = self.tracer.adopt(out)
         target.current()
         np.copyto(target.live, result.live, kwargs.get("casting", "same_kind"))
         result = result if result.dtype == out.dtype else result.astype(out.dtype)
-        result = result if result.shape == out.shape else np.broadcast_to(result, out.shape)
-        target.assign(result.tensor)
+        spread: Any = result if result.shape == out.shape else np.broadcast_to(result, out.shape)
+        target.assign(spread.tensor)
         return target
 
     def _listed(self, values: Any) -> Any:
@@ -224,6 +240,11 @@ class Traced(NDArrayOperatorsMixin):
     def __class__(self) -> type:
         """Passes the user's `isinstance(x, np.ndarray)`."""
         return type(self.live)
+
+    def __copy__(self, memo: object = None) -> Any:
+        return self.copy()
+
+    __deepcopy__ = __copy__
 
     def __len__(self) -> int:
         return len(self.live)

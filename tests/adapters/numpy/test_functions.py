@@ -1,3 +1,4 @@
+import copy
 import functools
 import inspect
 import math
@@ -59,7 +60,7 @@ def written_through_views(x):
 
 
 def changed_by_calls(x):
-    y = x.copy()
+    y = copy.deepcopy(x)
     y.sort(axis=1)
     np.clip(y, -1, 1, out=y)
     y[y < 0] = 0.25
@@ -91,6 +92,13 @@ def python_float(x):
     return float(np.mean([np.square(image).sum() for image in x]))
 
 
+def filled(x):
+    means = np.zeros(3)
+    for channel in range(3):
+        means[channel] = x[..., channel].mean()
+    return means * np.eye(3)[x.argmax(-1)]
+
+
 def item(x):
     return np.einsum("abc,abd->", x, x).item()
 
@@ -98,7 +106,7 @@ def item(x):
 TRACED = [normalise, caffe, written_through_views, changed_by_calls, accumulated, several_results, spectrum]
 
 
-@pytest.mark.parametrize("function", [*TRACED, python_float, item])
+@pytest.mark.parametrize("function", [*TRACED, python_float, filled, item])
 def test_a_tape_follows_the_function_op_by_op(function):
     side, tape = record(function, X)
     assert "opaque" not in {node.kind for node in tape.nodes}
@@ -167,7 +175,7 @@ def through_math(x):
 
 
 def through_a_buffer(x):
-    out = np.zeros_like(X)
+    out = X.copy()
     out[:] = x
     return out * 2
 
@@ -231,6 +239,20 @@ def test_arrays_and_random_state_are_left_alone():
     np.testing.assert_array_equal(tape.values[tape.inputs["0"]], X)
     assert pickle.dumps((np.random.get_state(), random.getstate())) == before
     assert np.asarray is asarray
+
+
+def test_a_function_with_state_keeps_plain_arrays():
+    class Running:
+        total = 0
+
+        def __call__(self, x):
+            self.total = self.total + x
+            return self.total
+
+    running = Running()
+    (node,) = record(running, X)[1].nodes
+    assert (node.op, node.lines) == ("__call__", (line_of(Running, "def "),))
+    assert type(running.total) is np.ndarray
 
 
 def test_a_function_that_raises():
