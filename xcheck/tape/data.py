@@ -13,6 +13,7 @@ Shape: TypeAlias = tuple[int, ...]
 Kind: TypeAlias = Literal[
     "move",  # copies elements without arithmetic: identity, reshape, transpose, slice, concat, gather
     "cast",
+    "shape",  # reads only the shape or dtype of its first input, as `zeros_like` does
     "detach",  # the same values, without a gradient
     "pad",
     "add",

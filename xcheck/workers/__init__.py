@@ -1,0 +1,1 @@
+"""Sides in processes of their own."""

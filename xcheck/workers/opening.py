@@ -1,0 +1,85 @@
+"""From the user's objects to sides and inputs, in whichever process holds them."""
+
+import inspect
+import linecache
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from xcheck.errors import XcheckError
+from xcheck.frameworks import runtime
+from xcheck.tape.data import Failure
+from xcheck.tape.frames import call_users, failure_of
+from xcheck.tape.protocol import Inputs, Side
+from xcheck.workers.signs import framework_of, imported_frameworks
+
+
+class Raised(XcheckError):
+    """The user's code raised. Its frames are kept as data, since the exception may not pickle."""
+
+    def __init__(self, who: str, failure: Failure) -> None:
+        super().__init__(who, failure)
+        self.who, self.failure = who, failure
+
+    def __str__(self) -> str:
+        rows = [f"{self.who} raised {self.failure.message}"]
+        for place in reversed(self.failure.lines):
+            file, _, line = place.rpartition(":")
+            rows.append(f"  {place}   {linecache.getline(file, int(line)).strip()}")
+        return "\n".join(rows)
+
+
+@contextmanager
+def blaming(who: str) -> Iterator[None]:
+    try:
+        yield
+    except XcheckError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise Raised(who, failure_of(error)) from error
+
+
+def side_of(model: Any, default: str = "numpy") -> Side:
+    """`model` is a model, a plain function of tensors, or a function without arguments that returns one."""
+    if _owner(model) is None and _is_factory(model):
+        model = call_users(model)
+    name = _owner(model)
+    if name is None and not callable(model):
+        raise XcheckError(f"expected a model or a function of tensors, and got a {type(model).__name__}")
+    return runtime(name or framework_of(model) or default).side(model)
+
+
+def inputs_of(*args: Any, **kwargs: Any) -> Inputs:
+    """Any framework's tensors become NumPy arrays."""
+    return Inputs(_arrays(args), _arrays(kwargs))
+
+
+def _arrays(tree: Any) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: _arrays(child) for key, child in tree.items()}
+    if isinstance(tree, tuple | list):
+        children = map(_arrays, tree)
+        return list(children) if isinstance(tree, list) else tuple(children)
+    if hasattr(tree, "detach"):
+        tree = tree.detach().cpu()
+    return np.asarray(tree) if hasattr(tree, "__array__") else tree
+
+
+def _owner(model: object) -> str | None:
+    if isinstance(model, type):
+        return None
+    return next((name for name in (*imported_frameworks(), "numpy") if runtime(name).owns(model)), None)
+
+
+def _is_factory(model: Any) -> bool:
+    if not callable(model):
+        return False
+    try:
+        parameters = inspect.signature(model).parameters.values()
+    except ValueError:  # A built-in function of tensors, without a signature.
+        return False
+    takes_any = any(p.kind == p.VAR_POSITIONAL for p in parameters) and not isinstance(model, type)
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return not takes_any and all(p.default is not p.empty for p in named)

@@ -1,0 +1,155 @@
+"""Starting, using and ending worker processes."""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any, Self, cast
+
+from xcheck.case.data import Source
+from xcheck.errors import XcheckError
+from xcheck.frameworks import require
+from xcheck.tape.data import Array, Tape, Weight
+from xcheck.tape.protocol import About, Inputs, Replay, Replayed
+from xcheck.workers.channel import Channel
+
+TIMEOUT = 600.0
+_LOG_TAIL = 12
+
+
+class Worker:
+    """A process group with a temporary folder; `close` removes both."""
+
+    def __init__(self, frameworks: tuple[str, ...], timeout: float) -> None:
+        self.name, self.timeout = " and ".join(frameworks), timeout
+        self.failure: XcheckError | None = None
+        self._folder = tempfile.TemporaryDirectory(prefix="xcheck-", ignore_cleanup_errors=True)
+        self._log = Path(self._folder.name, "output")
+        self._lock, self._keys = threading.Lock(), itertools.count()
+        ours, theirs = Pipe()
+        serve = ["xcheck.workers.serve", str(theirs.fileno()), self._folder.name, *frameworks]
+        with theirs, self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", *serve],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, "TMPDIR": self._folder.name},
+                start_new_session=True,
+            )
+        self._channel = Channel(ours, self._folder.name)
+        self._channel.send(("start", ()))
+        self._is_starting = True
+
+    def ask(self, method: str, *args: Any) -> Any:
+        with self._lock:
+            if self.failure:
+                raise self.failure
+            try:
+                if self._is_starting and (error := self._answer()[1]):
+                    raise self._fail(error)
+                self._is_starting = False
+                self._channel.send((method, args))
+                result, error = self._answer()
+            except (EOFError, ConnectionError):
+                raise self._fail(self._crash()) from None
+        if error:
+            raise error
+        return result
+
+    def open(self, who: str, source: Source | tuple[str, str]) -> "RemoteSide":
+        key = next(self._keys)
+        self.ask("open", key, who, source)
+        return RemoteSide(self, key)
+
+    def close(self) -> None:
+        if self._process.stdin and not self._process.stdin.closed:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._process.stdin.close()
+        self._folder.cleanup()
+
+    def _answer(self) -> tuple[Any, XcheckError | None]:
+        if not self._channel.connection.poll(self.timeout):
+            hung = f"the {self.name} worker gave no answer in {self.timeout:g} s and was stopped"
+            raise self._fail(XcheckError(f"{hung}\nhelp: if the model is that slow, raise --timeout"))
+        return cast(tuple[Any, XcheckError | None], self._channel.receive())
+
+    def _crash(self) -> XcheckError:
+        status = self._process.wait()
+        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        output = self._log.read_text(errors="replace") if self._log.exists() else ""
+        last_words = output.splitlines()[-_LOG_TAIL:]
+        return XcheckError("\n  ".join([f"the {self.name} worker crashed ({how})", *last_words]))
+
+    def _fail(self, error: XcheckError) -> XcheckError:
+        self.failure = error
+        self.close()
+        return error
+
+
+class RemoteSide:
+    def __init__(self, worker: Worker, key: int) -> None:
+        self._worker, self._key = worker, key
+
+    def _call(self, method: str, *args: Any) -> Any:
+        return self._worker.ask("call", self._key, method, *args)
+
+    def about(self) -> About:
+        return cast(About, self._call("about"))
+
+    def weights(self) -> dict[str, Weight]:
+        return cast(dict[str, Weight], self._call("weights"))
+
+    def run(self, inputs: Inputs, weights: Mapping[str, Array]) -> dict[str, Array]:
+        return cast(dict[str, Array], self._call("run", inputs, weights))
+
+    def record(self, inputs: Inputs, weights: Mapping[str, Array]) -> Tape:
+        return cast(Tape, self._call("record", inputs, weights))
+
+    def replay(self, replays: Sequence[Replay]) -> list[Replayed]:
+        return cast(list[Replayed], self._call("replay", replays))
+
+    def export(self, weights: Mapping[str, Array], path: Path) -> str:
+        return cast(str, self._call("export", weights, path))
+
+
+class Pool:
+    """One worker for each framework, started on first use and replaced if it dies."""
+
+    def __init__(self, timeout: float = TIMEOUT) -> None:
+        self._timeout = timeout
+        self._workers: dict[tuple[str, ...], Worker] = {}
+        self._used: set[Worker] = set()
+
+    def worker(self, frameworks: tuple[str, ...]) -> Worker:
+        """Returns at once; the imports go on in the background."""
+        frameworks = frameworks or ("numpy",)
+        if frameworks not in self._workers or self._workers[frameworks].failure:
+            for name in frameworks:
+                require(name)
+            self._workers[frameworks] = Worker(frameworks, self._timeout)
+        self._used.add(self._workers[frameworks])
+        return self._workers[frameworks]
+
+    def clear(self) -> None:
+        """Free the last case's models."""
+        while self._used:
+            with suppress(XcheckError):
+                self._used.pop().ask("clear")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for worker in self._workers.values():
+            worker.close()

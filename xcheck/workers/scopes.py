@@ -1,0 +1,85 @@
+"""Importing the user's files, so that two sides or cases may use the same module names."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import reduce
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+from xcheck.case.data import Source
+from xcheck.errors import XcheckError
+from xcheck.tape.frames import call_users
+
+
+class Scope:
+    """The folders and modules that are importable only while one side's code runs."""
+
+    def __init__(self, *folders: Path) -> None:
+        self.folders = list(dict.fromkeys(map(str, folders)))
+        self.modules: dict[str, ModuleType] = {}
+
+    @classmethod
+    def of(cls, source: Source) -> "Scope":
+        return cls(source.file.parent, source.folder) if source.file else cls(source.folder)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        shadowed = {name: sys.modules[name] for name in self.modules if name in sys.modules}
+        before = set(sys.modules)
+        sys.path[:0] = self.folders
+        sys.modules.update(self.modules)
+        try:
+            yield
+        finally:
+            self.modules |= {n: sys.modules[n] for n in sys.modules.keys() - before if self._holds(n)}
+            for name in self.modules:
+                sys.modules.pop(name, None)
+            sys.modules.update(shadowed)
+            sys.path[:] = [entry for entry in sys.path if entry not in self.folders or entry in _ORIGINAL]
+
+    def _holds(self, name: str) -> bool:
+        attributes = getattr(sys.modules[name], "__dict__", {})
+        place = attributes.get("__file__") or next(iter(attributes.get("__path__") or ()), "")
+        # Compiled modules cannot be imported twice, and installed ones are the same for every case.
+        is_local = isinstance(place, str) and "-packages" not in place and not place.endswith(".so")
+        return is_local and not name.startswith("xcheck") and place.startswith(tuple(self.folders))
+
+    def run(self, name: str, filename: str, code: str | bytes) -> ModuleType:
+        """Call while active. No bytecode is cached, so an edit is never missed."""
+        module = ModuleType(name)
+        module.__file__ = filename
+        # A file named like a library must not replace it.
+        module.__name__ = name = f"_{name}" if name in sys.modules else name
+        sys.modules[name] = self.modules[name] = module
+        call_users(exec, compile(code, filename, "exec", dont_inherit=True), module.__dict__)
+        return module
+
+    def find(self, source: Source) -> object:
+        """Call while active."""
+        assert source.name
+        if source.file is None:
+            module = call_users(import_module, source.module)
+        elif (source.file.parent / "__init__.py").exists():
+            module = self._from_package(source.file)
+        else:
+            module = self.run(source.file.stem, str(source.file), source.file.read_bytes())
+        try:
+            return reduce(getattr, source.name.split("."), module)
+        except AttributeError:
+            own = [n for n, v in vars(module).items() if getattr(v, "__module__", None) == module.__name__]
+            found = f"\nhelp: it defines {', '.join(own)}" if own else ""
+            raise XcheckError(f"{source.file or source.module} has no `{source.name}`{found}") from None
+
+    def _from_package(self, file: Path) -> ModuleType:
+        """Relative imports need the file to be imported under its package's name."""
+        root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+        self.folders.append(str(root))
+        sys.path.append(str(root))
+        name = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+        module: ModuleType = call_users(import_module, name)
+        return module
+
+
+_ORIGINAL = frozenset(sys.path)

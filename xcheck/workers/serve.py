@@ -1,0 +1,109 @@
+"""A worker process: `python -m xcheck.workers.serve DESCRIPTOR FOLDER [FRAMEWORK...]`."""
+
+import gc
+import os
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Mapping
+from contextlib import ExitStack
+from multiprocessing.connection import Connection
+from typing import Any
+
+from xcheck.case.data import Source
+from xcheck.errors import XcheckError
+from xcheck.frameworks import runtime
+from xcheck.tape.frames import call_users
+from xcheck.tape.protocol import Inputs, Side
+from xcheck.workers.channel import Channel
+from xcheck.workers.opening import blaming, inputs_of, side_of
+from xcheck.workers.scopes import Scope
+
+
+class Host:
+    """The sides that live in this process. Each public method is a request."""
+
+    def __init__(self, frameworks: list[str]) -> None:
+        self.frameworks = frameworks
+        self.sides: dict[int, tuple[Side, Scope, str]] = {}
+
+    def start(self) -> None:
+        # The imports make millions of objects that live for good; collecting among them wastes a tenth of it.
+        gc.disable()
+        with blaming(f"importing {' and '.join(self.frameworks)}"):
+            for name in self.frameworks:
+                runtime(name).start()
+        gc.freeze()
+        gc.enable()
+
+    def open(self, key: int, who: str, source: Source | tuple[str, str]) -> None:
+        """`source` may be generated code, as a file name and a text that defines `build`."""
+        scope = Scope.of(source) if isinstance(source, Source) else Scope()
+        first = self.frameworks[0]
+        with scope.active(), blaming(who), ExitStack() as watches:
+            for name in self.frameworks:
+                watches.enter_context(runtime(name).watch())
+            if not isinstance(source, Source):
+                side = side_of(scope.run("spec", *source).build)
+            elif source.name is None and source.file:
+                side = runtime(first).side(runtime(first).load(source.file))
+            else:
+                side = side_of(scope.find(source))
+        self.sides[key] = side, scope, who
+
+    def inputs(self, source: Source) -> Inputs:
+        scope = Scope.of(source)
+        with scope.active(), blaming("the inputs"):
+            found = scope.find(source)
+            given = call_users(found) if callable(found) else found
+            if isinstance(given, Mapping):
+                return inputs_of(**given)
+            return inputs_of(*given) if isinstance(given, tuple | list) else inputs_of(given)
+
+    def call(self, key: int, method: str, *args: Any) -> Any:
+        side, scope, who = self.sides[key]
+        if method == "replay":
+            return side.replay(*args)
+        with scope.active(), blaming(who):
+            return getattr(side, method)(*args)
+
+    def clear(self) -> None:
+        self.sides.clear()
+
+
+def _die_with_parent(folder: str) -> None:
+    """The parent holds the other end of standard input, which closes however the parent ends."""
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def wait() -> None:
+        os.read(lifeline, 1)
+        shutil.rmtree(folder, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def main() -> None:
+    descriptor, folder, *frameworks = sys.argv[1:]
+    del sys.argv[1:]  # A user's file may parse it.
+    _die_with_parent(folder)
+    os.set_inheritable(int(descriptor), False)
+    channel, host = Channel(Connection(int(descriptor)), folder), Host(frameworks)
+    while True:
+        try:
+            method, args = channel.receive()
+        except EOFError:
+            threading.Event().wait()  # The lifeline cleans up.
+        try:
+            channel.send((getattr(host, method)(*args), None))
+        except XcheckError as error:
+            channel.send((None, error))
+        except Exception:
+            channel.send((None, XcheckError(f"internal error in a worker\n{traceback.format_exc()}")))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""Which framework some code is written for, found without importing any."""
+
+import ast
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from types import CodeType, ModuleType
+
+from xcheck.case.data import Source
+from xcheck.errors import XcheckError
+from xcheck.frameworks import adapters
+
+
+def frameworks_of(source: Source) -> tuple[str, ...]:
+    """The frameworks that a source names, its own imports before those of the local files it imports."""
+    if source.name is None:
+        return (_loader_of(source),)
+    top = (source.module or "").partition(".")[0]
+    files = [source.file] if source.file else _local(source.module or "", [source.folder])
+    modules = [top]
+    for file in files:  # Grows as it goes.
+        for module in _imports(file):
+            modules.append(module.lstrip(".").partition(".")[0])
+            if not _signed(modules):
+                files += [f for f in _local(module, [file.parent, source.folder]) if f not in files]
+    return _signed(modules)
+
+
+def framework_of(function: object) -> str | None:
+    """The framework whose modules or objects a plain function refers to."""
+    return next(iter(_signed(_referred(function, set()))), None)
+
+
+def imported_frameworks() -> tuple[str, ...]:
+    return tuple(name for name, adapter in adapters().items() if adapter.requires[0] in sys.modules)
+
+
+def _signed(modules: Iterable[str]) -> tuple[str, ...]:
+    found = (name for module in modules for name, adapter in adapters().items() if module in adapter.signs)
+    return tuple(dict.fromkeys(found))
+
+
+def _loader_of(source: Source) -> str:
+    assert source.file
+    for name, adapter in adapters().items():
+        if any(source.file.suffix.lower() == mark or (source.file / mark).exists() for mark in adapter.files):
+            return name
+    known = ", ".join(mark for adapter in adapters().values() for mark in adapter.files)
+    raise XcheckError(
+        f"{source.file} is no model file that xcheck reads ({known})\n"
+        "help: a checkpoint is never unpickled; write a function that builds and loads the model, "
+        "and give it as FILE.py:NAME"
+    )
+
+
+def _local(module: str, folders: list[Path]) -> list[Path]:
+    stems = [folder.joinpath(*module.lstrip(".").split(".")) for folder in folders]
+    return [f for stem in stems for f in (Path(f"{stem}.py"), stem / "__init__.py") if f.is_file()]
+
+
+def _imports(file: Path) -> Iterator[str]:
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError):
+        return  # Importing the file reports it.
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module or ""
+            yield from (f"{node.module or ''}.{alias.name}" for alias in node.names)
+
+
+def _referred(value: object, seen: set[int]) -> Iterator[str]:
+    """The top-level modules behind everything that a callable names, depth first."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, ModuleType):
+        yield value.__name__.partition(".")[0]
+        return
+    for owner in (value, *type(value).__mro__):
+        yield str(getattr(owner, "__module__", "")).partition(".")[0]
+    if isinstance(value, partial):
+        parts = [value.func, *value.args, *value.keywords.values()]
+    elif inspect.ismethod(value):
+        parts = [value.__self__, value.__func__]
+    elif inspect.isfunction(value) and "-packages" not in value.__code__.co_filename:
+        names = list(_names(value.__code__))
+        yield from (name for name in names if name in sys.modules and name not in value.__globals__)
+        parts = [value.__globals__[name] for name in names if name in value.__globals__]
+        parts += inspect.getclosurevars(value).nonlocals.values()
+    elif callable(value) and not isinstance(value, type):
+        parts = [type(value).__call__]
+    else:
+        parts = []
+    for part in parts:
+        yield from _referred(part, seen)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
