@@ -7,6 +7,9 @@ from typing import Literal, TypeAlias
 from xcheck.tape.data import Array, Shape
 
 Convention: TypeAlias = Literal["torch", "jax", "tensorflow", "onnx"]
+ChannelAxis: TypeAlias = Literal[1, -1]
+
+CHANNEL_AXIS: dict[Convention, ChannelAxis] = {"torch": 1, "jax": -1, "tensorflow": -1, "onnx": 1}
 
 
 class Misfit(ValueError):
@@ -26,6 +29,17 @@ class Slot:
     mean: float = 0.0
     positive: bool = False
     """Take the absolute value and keep away from zero, as for a variance."""
+    trainable: bool = True
+    keep: float | None = None
+    """Draw a mask instead: ones with this probability, else zeros."""
+
+
+def kernel_slot(*shape: int, fan_in: float) -> Slot:
+    return Slot(shape, fan_in**-0.5)
+
+
+def bias_slot(*shape: int) -> Slot:
+    return Slot(shape, 0.25)
 
 
 @dataclass(frozen=True, kw_only=True)
