@@ -1,0 +1,207 @@
+"""A JAX model as a side."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import flax
+import jax
+import numpy as np
+
+from xcheck.errors import XcheckError
+from xcheck.tape.data import Array, Node, Tape, Weight
+from xcheck.tape.frames import failure_of
+from xcheck.tape.live import Mode, Recording
+from xcheck.tape.protocol import About, Inputs
+from xcheck.tape.trees import input_arrays, leaves, map_inputs
+from xcheck_jax.borrowing import borrowing
+from xcheck_jax.models import Model
+from xcheck_jax.ops import held, is_key
+from xcheck_jax.places import Locator
+from xcheck_jax.replay import JaxReplayer, on_tape, step_of
+from xcheck_jax.tracing import Recorder
+
+
+class JaxSide(JaxReplayer):
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._training = model.training
+        self._compiled: dict[str, Any] = {}
+        self.recording = Recording()
+
+    def about(self) -> About:
+        return About(
+            "jax",
+            f"{jax.__version__} (flax {flax.__version__})",
+            jax.default_backend(),
+            training=self._training,
+            channels_first=False,
+        )
+
+    def weights(self) -> dict[str, Weight]:
+        return self._model.weights()
+
+    def export(self, weights: Mapping[str, Array], path: Path) -> str:
+        return self._model.export(self._model.arrays(weights), path)
+
+    def run(self, inputs: Inputs, weights: Mapping[str, Array]) -> dict[str, Array]:
+        inputs = map_inputs(inputs, _canonical)
+        outputs = self._run(inputs, self._model.arrays(weights))
+        return {name: on_tape(output) for name, output in outputs.items()}
+
+    def _run(self, inputs: Inputs, weights: Mapping[str, Any]) -> Mapping[str, Any]:
+        template = map_inputs(inputs, lambda name, array: np.empty(0))
+        call = self._function(template)
+        arguments = jax.device_put((input_arrays(inputs), weights), may_alias=False)
+        if self._model.compiles:
+            # Python that reads values cannot be compiled. A real error is raised again below.
+            with suppress(Exception):
+                compiled = self._compiled.setdefault(repr(template), jax.jit(call))
+                return dict(jax.block_until_ready(compiled(*arguments)))
+        return call(*arguments)
+
+    def _function(self, template: Inputs) -> Callable[[Mapping[str, Any], Mapping[str, Any]], dict[str, Any]]:
+        """The model's tensor outputs as a function of its array inputs and its weights."""
+
+        def call(arrays: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[str, Any]:
+            # Scopes are only names, and `nn.jit` keeps this trace for `record`.
+            with borrowing(), Locator().locating(()):
+                result = self._model.call(
+                    weights, map_inputs(template, lambda n, _: arrays[n]), located=False
+                )
+            return OrderedDict((name, leaf) for name, leaf in leaves(result).items() if _is_tensor(leaf))
+
+        return call
+
+    def record(self, inputs: Inputs, weights: Mapping[str, Array]) -> Tape:
+        inputs, arrays = map_inputs(inputs, _canonical), self._model.arrays(weights)
+        self.recording = self._trace(inputs, arrays)
+        if failure := self.recording.failure:
+            try:
+                outputs = self._run(inputs, arrays)
+            except Exception:
+                # `jit` runs nothing of a function that raises while it is traced.
+                with jax.disable_jit():
+                    further = self._trace(inputs, arrays)
+                if further.failure and further.failure.message == failure.message:
+                    self.recording = further
+            else:
+                self.recording = self._opaque(inputs, arrays, outputs, failure.message)
+        return self.recording.tape()
+
+    def _trace(self, inputs: Inputs, weights: Mapping[str, Any]) -> Recording:
+        recorder, locator = Recorder(), Locator()
+        recording = recorder.recording
+        arrays, tensors = _sources(recorder, inputs, weights)
+        try:
+            with borrowing(), locator.locating(self._model.nnx_classes), recorder.tracing():
+                result = self._model.call(
+                    tensors, map_inputs(inputs, lambda name, _: arrays[name]), located=True
+                )
+        except Exception as error:
+            recording.failure = failure_of(error, locator.path_of(error))
+            return recording
+        self._training = locator.training
+        for name, leaf in leaves(result).items():
+            if _is_tensor(leaf):
+                recording.outputs[name] = recorder.number(recorder.lift(leaf))
+            else:
+                recording.unseen.append(
+                    f"{f'output `{name}`' if name else 'the output'} is a {type(leaf).__name__}"
+                )
+        return recording
+
+    def _opaque(
+        self, inputs: Inputs, weights: Mapping[str, Any], outputs: Mapping[str, Any], reason: str
+    ) -> Recording:
+        """The whole call as one node, for a model that runs but cannot be traced."""
+        recorder = Recorder()
+        recording = recorder.recording
+        arrays, tensors = _sources(recorder, inputs, weights)
+        recording.outputs = {name: recorder.number(recorder.source(o)) for name, o in outputs.items()}
+        function = self._function(inputs)
+
+        def call(*values: Any) -> list[Any]:
+            given = (
+                dict(zip(arrays, values, strict=False)),
+                dict(zip(tensors, values[len(arrays) :], strict=True)),
+            )
+            return list(function(*given).values())
+
+        operands = [*arrays.values(), *tensors.values()]
+        rule = _Whole(call, [operand.dtype for operand in operands], jax.config.jax_enable_x64)
+        node = Node(
+            "call", "opaque", tuple(map(recorder.number, operands)), tuple(recording.outputs.values())
+        )
+        recording.add(node, step_of(rule))
+        recording.unseen.append(f"the inside of the model, which cannot be traced: {reason.splitlines()[0]}")
+        return recording
+
+
+@dataclass(frozen=True)
+class _Whole:
+    """Replays a whole call in the model's own precision."""
+
+    function: Callable[..., list[Any]]
+    dtypes: Sequence[Any]
+    x64: bool
+
+    def _operands(self, values: Sequence[Any], mode: Mode) -> list[Any]:
+        mode.exact &= not mode.wide
+        return [jax.device_put(np.array(v, dtype)) for v, dtype in zip(values, self.dtypes, strict=True)]
+
+    def forward(self, values: Sequence[Any], mode: Mode) -> list[Any]:
+        with jax.enable_x64(self.x64):
+            return _as_held(self.function(*self._operands(values, mode)), mode)
+
+    def backward(
+        self, values: Sequence[Any], wrt: tuple[int, ...], cotangents: dict[int, Any], mode: Mode
+    ) -> list[Any]:
+        def function(*chosen: Any) -> dict[int, Any]:
+            results = self.function(
+                *(dict(enumerate(operands)) | dict(zip(wrt, chosen, strict=True))).values()
+            )
+            return {at: results[at] for at in cotangents}
+
+        with jax.enable_x64(self.x64):
+            operands = self._operands(values, mode)
+            try:
+                results, pull = jax.vjp(function, *(operands[at] for at in wrt))
+            except Exception as error:
+                raise NotImplementedError("the model cannot be differentiated") from error
+            return _as_held(pull({at: cotangents[at].astype(r.dtype) for at, r in results.items()}), mode)
+
+
+def _as_held(results: Sequence[Any], mode: Mode) -> list[Any]:
+    return [held(array, array.dtype, mode) for array in map(np.asarray, results)]
+
+
+def _sources(
+    recorder: Recorder, inputs: Inputs, weights: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    arrays = {name: recorder.source(array) for name, array in input_arrays(inputs).items()}
+    tensors = {name: recorder.source(array) for name, array in weights.items()}
+    recorder.recording.inputs = {name: recorder.number(tensor) for name, tensor in arrays.items()}
+    recorder.recording.weights = {name: recorder.number(tensor) for name, tensor in tensors.items()}
+    return arrays, tensors
+
+
+def _is_tensor(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSUMm"
+    return isinstance(leaf, int | float) or (isinstance(leaf, jax.Array) and not is_key(leaf))
+
+
+def _canonical(name: str, array: Array) -> Array:
+    """A copy in the dtype that JAX would give it: 32 bits, unless x64 is enabled."""
+    if not _is_tensor(array):
+        raise XcheckError(f"input `{name}` has dtype {array.dtype}, which JAX does not have")
+    result = array.astype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
+    if array.dtype.kind in "iu" and not np.array_equal(result, array):
+        raise XcheckError(
+            f"input `{name}` has integers that do not fit JAX's {result.dtype}\nhelp: enable `jax_enable_x64`"
+        )
+    return result
