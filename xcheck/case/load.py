@@ -1,0 +1,196 @@
+"""A case file to a validated case. No framework is imported."""
+
+from collections.abc import Collection, Mapping
+from keyword import iskeyword
+from pathlib import Path
+from typing import Any, get_args
+
+from xcheck.case.budget import Budget
+from xcheck.case.data import Case, ChannelLayout, Expect, SideSource, Source, Spec, WeightsMode
+from xcheck.case.document import read_document
+from xcheck.case.hints import did_you_mean, one_of
+from xcheck.case.inputs import read_input
+from xcheck.case.item import Item
+from xcheck.case.place import Place
+from xcheck.case.sources import inputs_source, model_source
+from xcheck.case.unroll import unroll
+from xcheck.frameworks import adapters
+from xcheck.ops.base import Convention
+from xcheck.spec.plan import Plan
+
+_SPEC_KEYS = ("model", "frameworks", "literal", "seed")
+_PORT_KEYS = ("port", "weights", "map")
+_KEYS = ("description", "reference", "inputs", *_SPEC_KEYS, *_PORT_KEYS, "expect")
+_UNSUPPORTED = {
+    **dict.fromkeys(("train", "step", "steps", "targets"), "compare training steps"),
+    "python": "run a side in another interpreter",
+    "device": "choose a side's device",
+    "precision": "choose a precision",
+}
+
+
+def load_case(path: str) -> Case:
+    """Raises XcheckError, with the place in the file, for anything that is wrong with the case."""
+    root = read_document(path)
+    folder = Path(path).parent.resolve()
+    fields = _supported_fields(root, _KEYS)
+    description = _description(fields.get("description"))
+    if "model" not in fields:
+        _require_sides(root, fields)
+        return Case(
+            path,
+            reference=_side(fields["reference"], folder),
+            port=_side(root.required("port", "port.py:build"), folder),
+            inputs=_code_inputs(root.required("inputs", "inputs.npy"), folder),
+            weights=fields["weights"].choice(get_args(WeightsMode)) if "weights" in fields else "keep",
+            weight_map=_weight_map(fields.get("map")),
+            expect=_expect(fields.get("expect"), None),
+            description=description,
+        )
+    if "port" not in fields:
+        _refuse(fields, _PORT_KEYS, "a `port`", "a spec gives every framework the same weights")
+        spec = _spec(root, fields, folder)
+        return Case(path, spec, expect=_expect(fields.get("expect"), spec.plan), description=description)
+    _refuse(fields, ("frameworks", "literal"), "a spec without a `port`", "the port is the only other side")
+    return Case(
+        path,
+        port=_side(fields["port"], folder),
+        # A spec's weights are drawn, so no port could have loaded them.
+        weights=fields["weights"].choice(get_args(WeightsMode)) if "weights" in fields else "copy",
+        weight_map=_weight_map(fields.get("map")),
+        expect=_expect(fields.get("expect"), None),
+        spec=_spec(root, fields, folder),
+        description=description,
+    )
+
+
+def _supported_fields(item: Item, known: Collection[str]) -> dict[str, Item]:
+    for key, field in item.entries(f"a mapping with {', '.join(known)}").items():
+        if key in _UNSUPPORTED:
+            message = f"this version of xcheck cannot {_UNSUPPORTED[key]}"
+            raise field.key.error("unsupported", message, help=f"remove `{key}` to check the rest")
+    return item.fields(known)
+
+
+def _refuse(fields: Mapping[str, Item], keys: Collection[str], needs: str, why: str) -> None:
+    for key in keys:
+        if key in fields:
+            raise fields[key].key.error(
+                "conflicting-keys", f"`{key}` needs {needs}", help=f"remove it: {why}"
+            )
+
+
+def _require_sides(root: Item, fields: Mapping[str, Item]) -> None:
+    """A case without `model` has to point at code."""
+    reference = fields.get("reference")
+    if (reference is None and "port" not in fields) or (
+        reference and reference.value in get_args(Convention)
+    ):
+        root.required("model", "[relu]")
+    root.required("reference", "reference.py:build")
+    _refuse(fields, _SPEC_KEYS, "a spec, with `model`", "this case points at code")
+
+
+def _description(item: Item | None) -> str:
+    if item and isinstance(item.value, dict | list):
+        raise item.wrong("text", "put the text in quotes")
+    return item.written.strip() if item else ""
+
+
+def _side(item: Item, folder: Path) -> SideSource:
+    model, layout = item, None
+    if isinstance(item.value, dict):
+        layout = _supported_fields(item, ("model", "layout")).get("layout")
+        model = item.required("model", "port.py:build")
+    text = model.text("`FILE.py:NAME`, `package.module:NAME` or a model file")
+    with model.blamed("bad-source"):
+        source = model_source(text, folder)
+    return SideSource(source, layout.choice(get_args(ChannelLayout)) if layout else None)
+
+
+def _code_inputs(item: Item, folder: Path) -> Source:
+    text = item.text("`FILE.py:NAME`, or a .npy, .npz or .safetensors file")
+    with item.blamed("bad-source"):
+        return inputs_source(text, folder)
+
+
+def _weight_map(item: Item | None) -> dict[str, str]:
+    entries = item.entries("a mapping from the port's names to the reference's") if item else {}
+    return {
+        name: source.text("the name of a weight or module of the reference")
+        for name, source in entries.items()
+    }
+
+
+def _expect(item: Item | None, plan: Plan | None) -> Expect | None:
+    if item is None:
+        return None
+    if not isinstance(item.value, dict) or not item.value:
+        raise item.wrong(
+            "`diverges`, `cause` or both", "a case without `expect` is expected to be equivalent"
+        )
+    fields = item.fields(("diverges", "cause"))
+    expect = Expect(**{key: field.text() for key, field in fields.items()})
+    if plan and expect.diverges:
+        _check_layer(expect.diverges, fields["diverges"].place, plan)
+    return expect
+
+
+def _check_layer(name: str, place: Place, plan: Plan) -> None:
+    names = [layer.name for layer in plan.layers]
+    if name not in names:
+        repeated = [full for full in names if full.endswith(f".{name}")]
+        help = f"in a repeat, give the whole name: `{repeated[0]}`" if repeated else did_you_mean(name, names)
+        raise place.error("unknown-name", f"the model has no layer named `{name}`", one_of(names), help)
+
+
+def _spec(root: Item, fields: Mapping[str, Item], folder: Path) -> Spec:
+    reference = fields.get("reference")
+    convention: Convention = reference.choice(get_args(Convention)) if reference else "torch"
+    seed = fields["seed"].integer(0, 2**32 - 1) if "seed" in fields else 0
+    listed = root.required("inputs", "{x: {shape: [4, 16]}}")
+    expected = "a mapping of named inputs, such as {x: {shape: [4, 16]}}"
+    items = listed.entries(expected)
+    if not items or isinstance(items.get("shape", listed).value, list):
+        raise listed.wrong(expected)
+    budget = Budget()
+    inputs = {name: read_input(item, folder, budget) for name, item in items.items()}
+    plan = unroll(fields["model"], items, {name: x.value for name, x in inputs.items()}, convention, budget)
+    frameworks = _frameworks(fields["frameworks"]) if "frameworks" in fields else None
+    literal = _literal(fields["literal"], plan, frameworks) if "literal" in fields else {}
+    return Spec(plan, {name: x.draw(name, seed) for name, x in inputs.items()}, seed, frameworks, literal)
+
+
+def _frameworks(item: Item) -> tuple[str, ...]:
+    names: list[str] = []
+    for entry in item.one_or_more("a list of frameworks"):
+        if (name := entry.choice(adapters())) in names:
+            raise entry.place.error("duplicate-name", f"`{name}` is listed twice", help="remove one")
+        names.append(name)
+    return tuple(names)
+
+
+def _literal(item: Item, plan: Plan, frameworks: Collection[str] | None) -> dict[str, dict[str, Any]]:
+    literal: dict[str, dict[str, Any]] = {}
+    for framework, parts in item.fields(adapters(), noun="framework").items():
+        if framework == plan.convention:
+            help = "name another framework here, or choose another `reference`"
+            message = f"{framework} is the reference, so nothing is translated for it"
+            raise parts.key.error("literal-reference", message, "a framework other than the reference", help)
+        if frameworks is not None and framework not in frameworks:
+            message = f"{framework} does not take part in this case"
+            raise parts.key.error("literal-absent", message, one_of(frameworks), "add it to `frameworks`")
+        literal[framework] = {}
+        for name, arguments in parts.entries("a mapping of layer names, such as {act: {}}").items():
+            _check_layer(name, arguments.key, plan)
+            literal[framework][name] = _native_arguments(arguments)
+    return literal
+
+
+def _native_arguments(item: Item) -> dict[str, Any]:
+    arguments = item.entries("the framework's own arguments, or {}")
+    for name, argument in arguments.items():
+        if not name.isidentifier() or iskeyword(name):
+            message = f"`{name}` cannot be the name of an argument"
+            raise argument.key.error("unknown-parameter", message, "`name: value`, with a colon and a space")
+    return {name: argument.plain() for name, argument in arguments.items()}

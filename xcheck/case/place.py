@@ -1,0 +1,45 @@
+"""A span of a case file, and the error that points at it."""
+
+from dataclasses import dataclass
+
+from xcheck.errors import XcheckError
+
+_MARGIN = 80  # Characters shown on each side of the caret's start, and the longest caret.
+
+
+@dataclass(frozen=True)
+class Place:
+    path: str
+    text: str
+    """The whole file, with `\\n` between lines."""
+    start: int = 0
+    end: int = 0
+
+    @property
+    def line(self) -> int:
+        return self.text.count("\n", 0, self.start) + 1
+
+    def error(self, code: str, message: str, expected: str = "", help: str = "") -> XcheckError:
+        from rich.cells import cell_len  # Only errors pay for the import.
+
+        before = self.text[: self.start].rpartition("\n")[2]
+        after = self.text[self.start :].partition("\n")[0]
+        left = _printable(before if len(before) <= _MARGIN else "..." + before[-_MARGIN:])
+        right = _printable(after if len(after) <= _MARGIN else after[:_MARGIN] + "...")
+        marked = _printable(after[: min(self.end - self.start, _MARGIN)].rstrip())
+        caret = " " * cell_len(left) + "^" * max(cell_len(marked), 1)
+        gutter = " " * len(str(self.line))
+        lines = [
+            f"error[{code}]: {message}",
+            f"{gutter}--> {self.path}:{self.line}:{len(before) + 1}",
+            f"{gutter} |",
+            f"{self.line} | {left}{right}".rstrip(),
+            f"{gutter} | {caret}" + (f" expected {expected}" if expected else ""),
+            *([f"help: {help}"] if help else []),
+        ]
+        return XcheckError("\n".join(map(_printable, lines)))
+
+
+def _printable(text: str) -> str:
+    """Escape what a terminal would obey or hide."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,79 @@
+"""Checking a layer's settings against its dataclass, and saying what was expected."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import MISSING, fields
+from functools import cache
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from xcheck.case.hints import did_you_mean
+from xcheck.case.item import Item
+from xcheck.ops.base import Settings
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+_SCALARS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_PLURALS = {int: "whole numbers", float: "numbers"}
+
+
+def setting_names(kind: type[Settings]) -> list[str]:
+    return [field.name for field in fields(kind)]
+
+
+def read_settings(kind: type[Settings], layer: Item, given: Mapping[str, Item]) -> Settings:
+    """`given` holds only names that `kind` has."""
+    for field in fields(kind):
+        if field.name not in given and field.default is field.default_factory is MISSING:
+            expected = f"`{field.name}`: {_describe(get_type_hints(kind)[field.name])}"
+            help = f"add it, as in `{layer.label.strip('`')}: {{{field.name}: ...}}`"
+            raise layer.key.error("missing-parameter", f"{layer.label} needs `{field.name}`", expected, help)
+    if not given:
+        return kind()
+    for name, item in given.items():
+        if item.value is None:
+            raise item.wrong(_describe(get_type_hints(kind)[name]), "give one, or leave the key out")
+        if isinstance(item.value, dict):  # Settings of their own: an error then points inside them.
+            for inner in _options(get_type_hints(kind)[name]):
+                if isinstance(inner, type) and issubclass(inner, Settings):
+                    read_settings(inner, item, item.fields(setting_names(inner), noun="parameter"))
+
+    from pydantic import ValidationError  # The slowest import here; most errors are found without it.
+
+    try:
+        # Only as JSON does strict mode take a mapping for a dataclass and a list for a tuple.
+        return _adapter(kind).validate_json(json.dumps({k: v.plain() for k, v in given.items()}), strict=True)
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+    hint = get_type_hints(kind)[name]
+    raise given[name].wrong(_describe(hint), did_you_mean(given[name].written, _words(hint)))
+
+
+@cache
+def _adapter(kind: type[Settings]) -> "TypeAdapter[Settings]":
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)
+
+
+def _options(hint: Any) -> tuple[Any, ...]:
+    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+
+
+def _words(hint: Any) -> list[str]:
+    return [
+        str(word) for option in _options(hint) if get_origin(option) is Literal for word in get_args(option)
+    ]
+
+
+def _describe(hint: Any) -> str:
+    kinds = [f"`{word}`" for word in _words(hint)]
+    for option in _options(hint):
+        if get_origin(option) in (tuple, list):
+            entries = [_PLURALS.get(entry, "lists") for entry in _options(get_args(option)[0])]
+            kinds.append(f"a list of {' or '.join(entries)}")
+        elif option is not NoneType and get_origin(option) is not Literal:
+            kinds.append(_SCALARS.get(option, "a mapping"))
+    *rest, last = kinds
+    return f"{', '.join(rest)}{',' if ' or ' in ' '.join(kinds) else ''} or {last}" if rest else last
