@@ -1,0 +1,86 @@
+"""Calling a model so that it leaves no trace: variables and random streams end as they began."""
+
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from xcheck.errors import XcheckError
+from xcheck.tape.data import Array
+from xcheck_tensorflow import kernels
+from xcheck_tensorflow.internals import Op, Tap, definition, seed_source, variable_dtype
+from xcheck_tensorflow.structure import Held
+
+# These kernels keep a counter that nothing can restore. Each has a twin that takes a seed as this input.
+_STATELESS = {
+    "RandomUniform": ("StatelessRandomUniform", 1),
+    "RandomUniformInt": ("StatelessRandomUniformInt", 1),
+    "RandomStandardNormal": ("StatelessRandomNormal", 1),
+    "TruncatedNormal": ("StatelessTruncatedNormal", 1),
+    "Multinomial": ("StatelessMultinomial", 2),
+}
+
+
+def read(handle: Any) -> Any:
+    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=variable_dtype(handle))
+
+
+class Guard(Tap):
+    """Sees only the ops that have state or need a stand-in; all others run untouched."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.made_variables = False
+        self._saved: dict[int, tuple[Any, Any]] = {}
+        self._draws = 0
+
+    def wants(self, op: str) -> bool:
+        return op in kernels.PATCHY or definition(op) is None or definition(op).is_stateful
+
+    def execute(self, op: Op, tensors: list[Any]) -> list[Any]:
+        self.made_variables |= op.name == "VarHandleOp"
+        with self.paused():
+            self.save(tensors)
+            return self._draw(op, tensors) if op.name in _STATELESS else kernels.run(op, tensors)
+
+    def save(self, tensors: list[Any]) -> None:
+        """Keep the value of each variable among them. That is no copy until the variable is written."""
+        for handle in tensors:
+            if handle.dtype is not tf.resource or id(handle) in self._saved or not variable_dtype(handle):
+                continue
+            if tf.raw_ops.VarIsInitializedOp(resource=handle):
+                self._saved[id(handle)] = handle, read(handle)
+
+    def _draw(self, op: Op, tensors: list[Any]) -> list[Any]:
+        name, position = _STATELESS[op.name]
+        self._draws += 1
+        seed = tf.constant(
+            [op.attrs["seed"] + (op.attrs["seed2"] << 31) & (2**63 - 1), self._draws], tf.int64
+        )
+        names = (arg.name for arg in definition(name).input_arg)
+        inputs = dict(zip(names, [*tensors[:position], seed, *tensors[position:]], strict=True))
+        dtypes = {key: op.attrs[key] for key in ("dtype", "output_dtype") if key in op.attrs}
+        return [getattr(tf.raw_ops, name)(**inputs, **dtypes)]
+
+    @contextmanager
+    def loaded(self, variables: Mapping[str, Held], weights: Mapping[str, Array]) -> Iterator[None]:
+        """Put `weights` in place; afterwards undo that, and whatever this guard saw."""
+        with ExitStack() as stack:
+            for source in filter(None, (random, seed_source())):
+                stack.callback(source.setstate, source.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            stack.callback(self._restore)
+            for name, value in weights.items():
+                if name not in variables:
+                    raise XcheckError(f"the TensorFlow model has no weight named {name!r}")
+                variable = variables[name].variable
+                self.save([variable.handle])
+                variable.assign(value.astype(variable.dtype.as_numpy_dtype, copy=False))
+            yield
+
+    def _restore(self) -> None:
+        for handle, value in reversed(self._saved.values()):
+            tf.raw_ops.AssignVariableOp(resource=handle, value=value)

@@ -1,0 +1,36 @@
+"""The TensorFlow runtime. TensorFlow is imported on first use, so that `start` can act before it."""
+
+import sys
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from xcheck.tape.protocol import Side
+from xcheck_tensorflow.keras_internals import is_layer, noting
+from xcheck_tensorflow.startup import start
+
+__all__ = ["load", "owns", "side", "start", "watch"]
+
+
+def watch() -> AbstractContextManager[None]:
+    return noting()
+
+
+def owns(model: object) -> bool:
+    tf = sys.modules.get("tensorflow")
+    if tf is None:
+        return False
+    return is_layer(model) or isinstance(
+        model, (tf.__internal__.tracking.Trackable, tf.types.experimental.Callable)
+    )
+
+
+def load(path: Path) -> object:
+    from xcheck_tensorflow import files
+
+    return files.load(path)
+
+
+def side(model: object) -> Side:
+    from xcheck_tensorflow.side import TensorFlowSide
+
+    return TensorFlowSide(model)

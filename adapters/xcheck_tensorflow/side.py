@@ -1,0 +1,169 @@
+"""A Keras model, `tf.Module`, SavedModel or function as one side of a comparison."""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from xcheck.errors import XcheckError
+from xcheck.tape.data import Array, Tape, Weight
+from xcheck.tape.frames import call_users, failure_of
+from xcheck.tape.live import Mode, Recording, Replayer
+from xcheck.tape.protocol import About, Inputs
+from xcheck.tape.trees import leaves, map_inputs
+from xcheck_tensorflow import files
+from xcheck_tensorflow.calling import adapted, declared_inputs, entry_point
+from xcheck_tensorflow.guard import Guard, read
+from xcheck_tensorflow.keras_internals import noting, stock_classes
+from xcheck_tensorflow.places import locate
+from xcheck_tensorflow.recorder import Recorder
+from xcheck_tensorflow.steps import value_of
+from xcheck_tensorflow.structure import Structure
+
+
+class TensorFlowSide(Replayer):
+    """A model that is not built yet gets its weights, and keeps them, at the first `run` or `record`."""
+
+    def __init__(self, model: object) -> None:
+        if (
+            "keras" in stock_classes(model).values()
+            and (backend := sys.modules["keras"].backend.backend()) != "tensorflow"
+        ):
+            raise XcheckError(
+                f"this Keras model runs on the {backend} backend, and only TensorFlow's can be recorded\n"
+                "help: set KERAS_BACKEND=tensorflow before Keras is imported"
+            )
+        self.recording = Recording()
+        self._model = model
+        self._function = entry_point(model)
+        self._training = False
+        self._recorded: dict[int, Any] = {}
+        """The tensor behind each array of the recording, by the array's `id`."""
+
+    def about(self) -> About:
+        modules = Structure(self._model).modules.values()
+        packages = sorted({package for module in modules for package in stock_classes(module).values()})
+        versions = ", ".join(f"{package} {sys.modules[package].__version__}" for package in packages)
+        formats = (getattr(module, "data_format", None) for module in modules)
+        specs = leaves(declared_inputs(self._function)).values()
+        shapes = [tf.TensorShape(spec.shape) for spec in specs]
+        return About(
+            "tensorflow",
+            f"{tf.__version__} ({versions})" if versions else tf.__version__,
+            device="cuda" if tf.config.list_logical_devices("GPU") else "cpu",
+            training=self._training,
+            channels_first=next(filter(None, formats), None) in ("channels_first", "NCW", "NCHW", "NCDHW"),
+            input_shapes=() if any(shape.rank is None for shape in shapes) else tuple(map(tuple, shapes)),
+        )
+
+    def weights(self) -> dict[str, Weight]:
+        return {
+            name: Weight(value_of(read(held.variable.handle)), held.parameter, held.trainable, held.gates)
+            for name, held in Structure(self._model).variables.items()
+        }
+
+    def run(self, inputs: Inputs, weights: Mapping[str, Array]) -> dict[str, Array]:
+        guard = Guard()
+        given = map_inputs(inputs, lambda _, array: tf.constant(array))
+        with guard.loaded(Structure(self._model).variables, weights), noting(), guard.on_ops():
+            outputs = _tensors(call_users(adapted(self._function), *given.args, **given.kwargs))
+        return {name: value_of(tensor) for name, tensor in outputs.items() if tensor is not None}
+
+    def record(self, inputs: Inputs, weights: Mapping[str, Array]) -> Tape:
+        recorder = self._record(inputs, weights)
+        if recorder.made_variables:  # That call built the model.
+            recorder = self._record(inputs, weights)
+        self.recording, self._training = recorder.recording, recorder.training
+        self._recorded = dict(zip(map(id, self.recording.values), recorder.tensors, strict=True))
+        return self.recording.tape()
+
+    def _record(self, inputs: Inputs, weights: Mapping[str, Array]) -> Recorder:
+        structure = Structure(self._model)
+        recorder = Recorder(structure)
+        recording = recorder.recording
+
+        def convert(name: str, array: Array) -> Any:
+            tensor = tf.constant(array)
+            recording.inputs[name] = recorder.source(tensor)
+            return tensor
+
+        given = map_inputs(inputs, convert)
+        # Code that AutoGraph has rewritten would report the lines of a generated file.
+        function = tf.autograph.experimental.do_not_convert(adapted(self._function))
+        with recorder.loaded(structure.variables, weights), noting(), _whole_tracebacks(), recorder.listen():
+            try:
+                outputs = _tensors(call_users(function, *given.args, **given.kwargs))
+            except XcheckError:
+                raise
+            except Exception as error:
+                place = locate(reversed(list(traceback.walk_tb(error.__traceback__))), structure.paths)
+                recording.failure = replace(failure_of(error, place.path), lines=place.lines)
+                return recorder
+        for name, tensor in outputs.items():
+            if tensor is None:
+                recording.unseen.append(f"the output {name!r}, which is not a dense tensor of numbers")
+            else:
+                recording.outputs[name] = recorder.number(tensor)
+        return recorder
+
+    def export(self, weights: Mapping[str, Array], path: Path) -> str:
+        structure = Structure(self._model)
+        with Guard().loaded(structure.variables, weights):
+            return files.export(self._model, structure, path)
+
+    def native(self, value: Array, narrow: str | None, mode: Mode) -> Any:
+        if (tensor := self._recorded.get(id(value))) is not None and not narrow:
+            return tensor
+        tensor = tf.constant(value)
+        return tf.cast(tensor, narrow) if narrow and not mode.wide else tensor
+
+    def array(self, tensor: Any) -> Array:
+        return value_of(tensor)
+
+    def pull_back(
+        self, function: Callable[[Sequence[Any]], list[Any]], at: list[Any], cotangents: Sequence[Array]
+    ) -> tuple[list[Any], list[Any] | None]:
+        at = [tf.identity(tensor) for tensor in at]  # One array may be fed for several tensors.
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(at)
+            values = [tf.identity(value) for value in function(at)]
+        pairs = [pair for pair in zip(values, cotangents, strict=True) if pair[0].dtype.is_floating]
+        upstream = [tf.cast(tf.constant(cotangent), value.dtype) for value, cotangent in pairs]
+        try:
+            gradients = tape.gradient(
+                [value for value, _ in pairs], at, upstream, unconnected_gradients="zero"
+            )
+        except (LookupError, NotImplementedError, tf.errors.NotFoundError, tf.errors.UnimplementedError):
+            return values, None
+        return values, [tf.convert_to_tensor(gradient) for gradient in gradients]
+
+
+def _tensors(result: Any) -> dict[str, Any]:
+    """Each leaf of a result as a tensor, or None if it has no such form."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, int | float | np.number | np.bool_ | np.ndarray):
+            leaf = np.asarray(leaf)
+            return tf.constant(leaf) if leaf.dtype.kind in "biufc" else None
+        if isinstance(leaf, tf.Tensor | tf.Variable) or "Variable" in stock_classes(leaf):
+            return None if leaf.dtype == tf.string else tf.convert_to_tensor(leaf)
+        return None
+
+    return {name: convert(leaf) for name, leaf in leaves(result).items()}
+
+
+@contextmanager
+def _whole_tracebacks() -> Iterator[None]:
+    """The frames that the frameworks would cut from a traceback say which layer raised."""
+    with ExitStack() as stack:
+        for settings in (tf.debugging, getattr(sys.modules.get("keras"), "config", None)):
+            if settings and settings.is_traceback_filtering_enabled():
+                settings.disable_traceback_filtering()
+                stack.callback(settings.enable_traceback_filtering)
+        yield
