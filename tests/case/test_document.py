@@ -18,6 +18,7 @@ CLEAN = "inputs:\n  x: {shape: [2, 4]}\nmodel:\n  - layer_norm: {eps: 1e-5, name
         CLEAN.replace("1e-5", "0.00001").rstrip(),
         CLEAN.replace("eps: 1e-5", "<<: {eps: 1E-05, name: overridden}"),
         CLEAN + "...\n",
+        CLEAN.replace(" ", "\N{NO-BREAK SPACE}"),
     ],
 )
 def test_a_file_as_people_save_it(load, text):
@@ -65,7 +66,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("a: !!int x", ["cannot be read"]),
         ("[a]: 1", ["a key cannot be"]),
         ("a: " + "9" * 30, ["64 bits"]),
-        ("a: &a [*a]", ["64 levels"]),
+        ("a: &a [*a]", ["inside its own anchor"]),
+        ("a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(70)), ["64 levels"]),
         ("a: " + "[" * 70 + "]" * 70, ["64 levels"]),
         ("- " * 5000, ["64 levels"]),
         (BOMB, ["200,000 values"]),

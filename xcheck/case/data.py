@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from xcheck.spec.plan import Plan
 from xcheck.tape.data import Array
+
+if TYPE_CHECKING:  # It brings the catalogue of layers, which the command line's start-up can do without.
+    from xcheck.spec.plan import Plan
 
 WeightsMode: TypeAlias = Literal["copy", "keep"]
 ChannelLayout: TypeAlias = Literal["channels_first", "channels_last"]
@@ -40,7 +42,7 @@ class Expect:
 
 @dataclass(frozen=True)
 class Spec:
-    plan: Plan
+    plan: "Plan"
     inputs: Mapping[str, Array]
     """Drawn or read; floats are float32."""
     seed: int = 0

@@ -2,9 +2,12 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.events import AliasEvent
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.reader import ReaderError
 
@@ -22,7 +25,8 @@ _NO_TEXT = re.compile(r"[\0\ud800-\udfff]")
 def read_document(path: str) -> Item:
     file = Place(path, _read_text(path))
     yaml = YAML(typ="safe", pure=True)
-    yaml.composer.warn_double_anchors = False
+    yaml.Composer = _Composer  # type: ignore[assignment]
+    yaml.composer.file = file
     try:
         root = yaml.compose(file.text)
     except MarkedYAMLError as error:
@@ -30,8 +34,6 @@ def read_document(path: str) -> Item:
     except ReaderError as error:
         place = replace(file, start=error.position, end=error.position + 1)
         raise place.error("encoding", "a case cannot hold this character", "UTF-8 text") from None
-    except RecursionError:
-        raise _too_deep(file) from None
     except (AssertionError, ValueError, OverflowError) as error:  # A bad %YAML version or \U escape.
         raise file.error("syntax", f"this is not valid YAML: {error}") from None
     item = None if root is None else _Builder(file, yaml).item(root, "a case", file, 0)
@@ -61,8 +63,8 @@ def _read_text(path: str) -> str:
 
 
 def _tidy(text: str) -> str:
-    """YAML allows a tab anywhere but in indentation; ruamel's scanner allows almost none."""
-    lines = re.split(r"\r\n?|\n", text)
+    """Blanks become spaces: pasted no-break ones, and tabs where YAML allows them but ruamel does not."""
+    lines = re.split(r"\r\n?|\n", text.replace("\N{NO-BREAK SPACE}", " "))
     indents = [0 if line.lstrip(" \t")[:1] in "#" else len(line) - len(line.lstrip(" \t")) for line in lines]
     return "\n".join(line[:n] + line[n:].replace("\t", " ") for line, n in zip(lines, indents, strict=True))
 
@@ -84,14 +86,42 @@ def _syntax_error(file: Place, error: MarkedYAMLError) -> XcheckError:
 
 def _too_deep(place: Place) -> XcheckError:
     message = f"the case is nested past the limit of {limits.NESTING} levels"
-    return place.error("too-large", message, help="look for an alias inside its own anchor")
+    return place.error("too-large", message, help="check the brackets and the indentation")
+
+
+class _Composer(Composer):
+    """Stops parsing at a limit, and counts what each alias stands for without writing it out."""
+
+    file: Place
+
+    def __init__(self, loader: YAML) -> None:
+        super().__init__(loader)
+        self.warn_double_anchors = False
+        self.level = self.count = 0
+        self.sizes: dict[int, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event, before = self.parser.peek_event(), self.count
+        place = Place(self.file.path, self.file.text, event.start_mark.index, event.end_mark.index)
+        self.level += 1
+        if self.level > limits.NESTING:
+            raise _too_deep(place)
+        node = super().compose_node(parent, index)
+        self.level -= 1
+        if isinstance(event, AliasEvent) and id(node) not in self.sizes:
+            raise place.error("too-large", "this alias is inside its own anchor", help="remove it")
+        self.count = before + self.sizes.setdefault(id(node), self.count - before + 1)
+        if self.count > limits.VALUES:
+            message = f"with its aliases written out, the case is over the limit of {limits.VALUES:,} values"
+            raise place.error("too-large", message, help="keep data in a .npy file")
+        return node
 
 
 class _Builder:
-    """Writes out aliases and merges, counting as it goes."""
+    """Writes out aliases and merges."""
 
     def __init__(self, file: Place, yaml: YAML) -> None:
-        self.file, self.yaml, self.count = file, yaml, 0
+        self.file, self.yaml = file, yaml
 
     def place(self, node: Node) -> Place:
         place = Place(self.file.path, self.file.text, node.start_mark.index, node.end_mark.index)
@@ -101,11 +131,7 @@ class _Builder:
 
     def item(self, node: Node, label: str, key: Place | None, depth: int) -> Item:
         place = self.place(node)
-        self.count += 1
-        if self.count > limits.VALUES:
-            message = f"with its aliases written out, the case is over the limit of {limits.VALUES:,} values"
-            raise place.error("too-large", message, help="keep large inputs in a .npy file")
-        if depth > limits.NESTING:
+        if depth >= limits.NESTING:  # Aliases nest further than the text does.
             raise _too_deep(place)
         tag = str(node.tag).removeprefix(_STANDARD)
         if tag not in (*_AS_TEXT, *_TYPED, "map", "seq"):

@@ -46,6 +46,8 @@ class Item:
         word = self.written.lower()
         if "true or false" in expected and word in ("yes", "on", "1", "true", "no", "off", "0", "false"):
             return f"write `{str(word in ('yes', 'on', '1', 'true')).lower()}`"
+        if "number" in expected and isinstance(self.value, bool):
+            return "write a number: true is not 1, and false is not 0"
         if word.startswith("("):
             return "write a list in square brackets, as in `[3, 3]`"
         if "number" in expected and self.place.text[self.place.start : self.place.end][:1] in ("'", '"'):
@@ -114,7 +116,7 @@ class Item:
             name, found, value = key.partition(sign)
             if found and self.value is None:
                 return f"write `{name.strip()}: {value.strip()}`, with a colon and a space"
-        return did_you_mean(key, known)
+        return did_you_mean(key, known) or f"remove `{key}`"
 
     def required(self, key: str, example: str) -> "Item":
         if item := self.entries("a mapping").get(key):

@@ -1,6 +1,7 @@
 """A span of a case file, and the error that points at it."""
 
 from dataclasses import dataclass
+from unicodedata import combining, east_asian_width
 
 from xcheck.errors import XcheckError
 
@@ -20,14 +21,12 @@ class Place:
         return self.text.count("\n", 0, self.start) + 1
 
     def error(self, code: str, message: str, expected: str = "", help: str = "") -> XcheckError:
-        from rich.cells import cell_len  # Only errors pay for the import.
-
         before = self.text[: self.start].rpartition("\n")[2]
         after = self.text[self.start :].partition("\n")[0]
         left = _printable(before if len(before) <= _MARGIN else "..." + before[-_MARGIN:])
         right = _printable(after if len(after) <= _MARGIN else after[:_MARGIN] + "...")
-        marked = _printable(after[: min(self.end - self.start, _MARGIN)].rstrip())
-        caret = " " * cell_len(left) + "^" * max(cell_len(marked), 1)
+        marked = _printable(self.text[self.start : self.end].partition("\n")[0][:_MARGIN].rstrip())
+        caret = " " * _columns(left) + "^" * max(_columns(marked), 1)
         gutter = " " * len(str(self.line))
         lines = [
             f"error[{code}]: {message}",
@@ -43,3 +42,7 @@ class Place:
 def _printable(text: str) -> str:
     """Escape what a terminal would obey or hide."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _columns(text: str) -> int:
+    return sum(2 if east_asian_width(c) in "WF" else 1 for c in text if not combining(c))

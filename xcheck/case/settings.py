@@ -24,30 +24,37 @@ def setting_names(kind: type[Settings]) -> list[str]:
 
 def read_settings(kind: type[Settings], layer: Item, given: Mapping[str, Item]) -> Settings:
     """`given` holds only names that `kind` has."""
+    hints = _hints(kind)
     for field in fields(kind):
         if field.name not in given and field.default is field.default_factory is MISSING:
-            expected = f"`{field.name}`: {_describe(get_type_hints(kind)[field.name])}"
+            expected = f"`{field.name}`: {_describe(hints[field.name])}"
             help = f"add it, as in `{layer.label.strip('`')}: {{{field.name}: ...}}`"
             raise layer.key.error("missing-parameter", f"{layer.label} needs `{field.name}`", expected, help)
-    if not given:
-        return kind()
     for name, item in given.items():
         if item.value is None:
-            raise item.wrong(_describe(get_type_hints(kind)[name]), "give one, or leave the key out")
+            raise item.wrong(_describe(hints[name]), "give one, or leave the key out")
         if isinstance(item.value, dict):  # Settings of their own: an error then points inside them.
-            for inner in _options(get_type_hints(kind)[name]):
+            for inner in _options(hints[name]):
                 if isinstance(inner, type) and issubclass(inner, Settings):
                     read_settings(inner, item, item.fields(setting_names(inner), noun="parameter"))
+    values = {name: item.plain() for name, item in given.items()}
+    if all(type(x) in _options(hints[name]) or x in _words(hints[name]) for name, x in values.items()):
+        return kind(**values)
 
-    from pydantic import ValidationError  # The slowest import here; most errors are found without it.
+    from pydantic import ValidationError  # It takes as long to import as NumPy, and few cases get here.
 
     try:
         # Only as JSON does strict mode take a mapping for a dataclass and a list for a tuple.
-        return _adapter(kind).validate_json(json.dumps({k: v.plain() for k, v in given.items()}), strict=True)
+        return _adapter(kind).validate_json(json.dumps(values), strict=True)
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
-    hint = get_type_hints(kind)[name]
+    hint = hints[name]
     raise given[name].wrong(_describe(hint), did_you_mean(given[name].written, _words(hint)))
+
+
+@cache
+def _hints(kind: type[Settings]) -> dict[str, Any]:
+    return get_type_hints(kind, include_extras=True)
 
 
 @cache

@@ -71,7 +71,7 @@ def existing(text: str, folder: Path) -> Path:
 def _names_in(folder: Path) -> list[str]:
     try:
         return os.listdir(folder)
-    except OSError:
+    except (OSError, ValueError):
         return []
 
 
