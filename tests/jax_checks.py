@@ -32,7 +32,7 @@ def check(side, inputs, function):
     """Compare a tape's replays with JAX's own values and gradients of `function(x, weights)`."""
     weights = {name: weight.value for name, weight in side.weights().items()}
     tape = side.record(inputs, {})
-    assert (tape.failure, tape.unseen) == (None, ())
+    assert (tape.failure, tape.unseen, tape.escapes) == (None, (), ())
     x, recorded = inputs.args[0], tape.values[tape.outputs[""]]
     assert np.array_equal(replay(side, everything(tape)).values[0], recorded)
 

@@ -6,12 +6,13 @@ from enum import Enum
 from functools import lru_cache
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 from xcheck.tape.data import Kind, Node, Role
 from xcheck_jax.interpreter import CALLS, opened
-from xcheck_jax.ops import CUSTOM, FOREIGN, Op
+from xcheck_jax.ops import CUSTOM, FOREIGN, Op, is_key
 
 _NAMES: dict[Kind, str] = {
     "move": "reshape transpose squeeze broadcast_in_dim slice dynamic_slice dynamic_update_slice rev tile "
@@ -56,6 +57,14 @@ def describe(op: Op) -> Node:
     kind = contractions[0] if len(contractions) == 1 else "other"
     name = str(body.debug_info.func_name) if body.debug_info else op.name
     return Node(name, kind, (), (), {}, tuple(roles[operand] for operand in sorted(roles)))
+
+
+def sampler_of(op: Op) -> Any:
+    """The debug information of the `jax.random` distribution that `op` calls, if it calls one."""
+    if op.name != "jit" or not op.ins or not is_key(op.ins[0]) or any(map(is_key, op.outs)):
+        return None
+    info = op.params["jaxpr"].jaxpr.debug_info
+    return info if info.func_filename == jax.random.normal.__code__.co_filename else None
 
 
 def _plain(value: Any) -> Any:

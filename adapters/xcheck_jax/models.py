@@ -48,7 +48,7 @@ class Model(ABC):
                 name = self._name(_keys(path))
                 name = ".".join(_keys(path)) if name in self._keys else name
                 self._keys[name], self._positions[name] = _keys(path), at
-                self._leaves[at] = leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
+                self._leaves[at] = leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
 
     def arrays(self, replaced: Mapping[str, Any]) -> dict[str, Any]:
         """All weights in the model's own dtypes, with `replaced` in place of its values."""
@@ -138,9 +138,7 @@ class Nnx(Model):
         path.write_bytes(serialization.to_bytes(nested))
         return _IMPORTS.format("nnx, ") + (
             f"saved = serialization.msgpack_restore(Path({str(path)!r}).read_bytes())\n"
-            "state = nnx.state(model)\n"
-            "nnx.replace_by_pure_dict(state, jax.device_put(saved))\n"
-            "nnx.update(model, state)\n"
+            "nnx.update(model, nnx.restore_int_paths(jax.device_put(saved)))\n"
         )
 
 

@@ -158,11 +158,12 @@ class Op:
 def op_for(primitive: Any, params: Mapping[str, Any], ins: tuple[Any, ...]) -> Op:
     if primitive.name in CUSTOM or primitive.name in FOREIGN:  # These hold on to the user's functions.
         return Op(primitive, params, ins)
-    return _shared(primitive, tuple(params.items()), ins, jax.config.jax_enable_x64)
+    settings = jax.config.jax_enable_x64, jax.config.jax_threefry_partitionable
+    return _shared(primitive, tuple(params.items()), ins, settings)
 
 
 @lru_cache(maxsize=8192)
-def _shared(primitive: Any, params: tuple[tuple[str, Any], ...], ins: tuple[Any, ...], _x64: bool) -> Op:
+def _shared(primitive: Any, params: tuple[tuple[str, Any], ...], ins: tuple[Any, ...], _settings: Any) -> Op:
     return Op(primitive, dict(params), ins)
 
 

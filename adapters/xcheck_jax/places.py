@@ -26,6 +26,7 @@ _BUILT = "_xcheck_built"
 class Place:
     path: str = ""
     built: str | None = None
+    training: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,10 +108,9 @@ def with_paths(model: Any) -> tuple[Any, set[type]]:
 
 
 class Locator:
-    """Puts each module's methods in a scope of their own for one call, and notes what it sees there."""
+    """Puts each module's methods in a scope of their own for one call, and notes which of them raises."""
 
     def __init__(self) -> None:
-        self.training = False
         self._failed: tuple[BaseException | None, str] = None, ""
 
     def path_of(self, error: BaseException) -> str:
@@ -128,10 +128,12 @@ class Locator:
             yield
 
     @contextmanager
-    def _scope(self, path: str, module: Any, method: Any) -> Iterator[None]:
+    def _scope(self, path: str, module: Any, method: Any, args: Any, kwargs: Any) -> Iterator[None]:
         built = vars(module).get(_BUILT) if _is_stock(method) else None
         try:
-            with jax.named_scope(_SCOPE + json.dumps([path, built and built.line])):
+            with jax.named_scope(
+                _SCOPE + json.dumps([path, built and built.line, is_training(module, args[1:], kwargs)])
+            ):
                 yield
         except Exception as error:
             if error is not self._failed[0]:
@@ -142,9 +144,8 @@ class Locator:
         module = context.module
         if module.scope is None:
             return call(*args, **kwargs)
-        if context.method_name == "__call__":
-            self.training |= is_training(module, args[1:], kwargs)
-        with self._scope(".".join(module.path), module, getattr(type(module), context.method_name, None)):
+        method = getattr(type(module), context.method_name, None)
+        with self._scope(".".join(module.path), module, method, args, kwargs):
             return call(*args, **kwargs)
 
     def _nnx_method(self, method: Any) -> Callable[..., Any]:
@@ -153,9 +154,7 @@ class Locator:
             bound = method.__get__(module, type(module))
             if _PATH not in vars(module):
                 return bound(*args, **kwargs)
-            if method.__name__ == "__call__":
-                self.training |= is_training(module, args[1:], kwargs)
-            with self._scope(vars(module)[_PATH], module, method):
+            with self._scope(vars(module)[_PATH], module, method, args, kwargs):
                 return bound(*args, **kwargs)
 
         return located

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ from xcheck_jax.ops import held, is_key
 from xcheck_jax.places import Locator
 from xcheck_jax.replay import JaxReplayer, on_tape, step_of
 from xcheck_jax.tracing import Recorder
+
+_FILTERED = "\n--------------------\nFor simplicity, JAX has removed"
 
 
 class JaxSide(JaxReplayer):
@@ -55,13 +57,13 @@ class JaxSide(JaxReplayer):
     def _run(self, inputs: Inputs, weights: Mapping[str, Any]) -> Mapping[str, Any]:
         template = map_inputs(inputs, lambda name, array: np.empty(0))
         call = self._function(template)
-        arguments = jax.device_put((input_arrays(inputs), weights), may_alias=False)
+        arguments = input_arrays(inputs), weights
         if self._model.compiles:
             # Python that reads values cannot be compiled. A real error is raised again below.
             with suppress(Exception):
                 compiled = self._compiled.setdefault(repr(template), jax.jit(call))
                 return dict(jax.block_until_ready(compiled(*arguments)))
-        return call(*arguments)
+        return call(*jax.device_put(arguments, may_alias=False))  # Copies, which the model may donate.
 
     def _function(self, template: Inputs) -> Callable[[Mapping[str, Any], Mapping[str, Any]], dict[str, Any]]:
         """The model's tensor outputs as a function of its array inputs and its weights."""
@@ -78,33 +80,38 @@ class JaxSide(JaxReplayer):
 
     def record(self, inputs: Inputs, weights: Mapping[str, Array]) -> Tape:
         inputs, arrays = map_inputs(inputs, _canonical), self._model.arrays(weights)
-        self.recording = self._trace(inputs, arrays)
+        self.recording = self._trace(inputs, arrays, located=True)
+        if self.recording.failure and self._model.nnx_classes:
+            # Layers that carry different paths differ in structure, so a model cannot stack them.
+            unlocated = self._trace(inputs, arrays, located=False)
+            self.recording = self.recording if unlocated.failure else unlocated
         if failure := self.recording.failure:
             try:
                 outputs = self._run(inputs, arrays)
             except Exception:
                 # `jit` runs nothing of a function that raises while it is traced.
                 with jax.disable_jit():
-                    further = self._trace(inputs, arrays)
-                if further.failure and further.failure.message == failure.message:
+                    further = self._trace(inputs, arrays, located=True)
+                if further.failure and further.failure.lines[:1] == failure.lines[:1]:
                     self.recording = further
             else:
                 self.recording = self._opaque(inputs, arrays, outputs, failure.message)
         return self.recording.tape()
 
-    def _trace(self, inputs: Inputs, weights: Mapping[str, Any]) -> Recording:
+    def _trace(self, inputs: Inputs, weights: Mapping[str, Any], *, located: bool) -> Recording:
         recorder, locator = Recorder(), Locator()
         recording = recorder.recording
         arrays, tensors = _sources(recorder, inputs, weights)
         try:
             with borrowing(), locator.locating(self._model.nnx_classes), recorder.tracing():
                 result = self._model.call(
-                    tensors, map_inputs(inputs, lambda name, _: arrays[name]), located=True
+                    tensors, map_inputs(inputs, lambda name, _: arrays[name]), located=located
                 )
         except Exception as error:
-            recording.failure = failure_of(error, locator.path_of(error))
+            failure = failure_of(error, locator.path_of(error))
+            recording.failure = replace(failure, message=failure.message.partition(_FILTERED)[0])
             return recording
-        self._training = locator.training
+        self._training = recorder.training if located else self._model.training
         for name, leaf in leaves(result).items():
             if _is_tensor(leaf):
                 recording.outputs[name] = recorder.number(recorder.lift(leaf))

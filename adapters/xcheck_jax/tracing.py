@@ -14,10 +14,10 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import set_current_trace
 
-from xcheck.tape.data import Array
+from xcheck.tape.data import Array, Node
 from xcheck.tape.frames import calling_lines, users_lines
 from xcheck.tape.live import Mode, Recording
-from xcheck_jax.describe import describe
+from xcheck_jax.describe import describe, sampler_of
 from xcheck_jax.interpreter import Evaluator, Interpreter, concrete, make_op
 from xcheck_jax.ops import CUSTOM, Op, computing, is_key, is_narrow
 from xcheck_jax.places import Place, place_in
@@ -34,6 +34,10 @@ class Tensor(jax.core.Tracer):
         self.number = number
 
     def to_concrete_value(self) -> Any:
+        """No escape: JAX asks this of most arrays, only to learn whether they have a value."""
+        return self.value
+
+    def _escaped(self) -> Any:
         self.recorder.escape(self)
         return self.value
 
@@ -42,19 +46,25 @@ class Tensor(jax.core.Tracer):
         return self if self.recorder.active else jax.device_put(self.value)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.to_concrete_value(), dtype)
+        return np.array(self._escaped(), dtype)
 
     def __float__(self) -> float:
-        return float(self.to_concrete_value())
+        return float(self._escaped())
+
+    def __int__(self) -> int:
+        return int(self._escaped())
+
+    def __bool__(self) -> bool:
+        return bool(self._escaped())
 
     def __format__(self, spec: str) -> str:
         return format(self.value, spec)
 
     def item(self, *index: int) -> Any:
-        return self.to_concrete_value().item(*index)
+        return self._escaped().item(*index)
 
     def tolist(self) -> Any:
-        return self.to_concrete_value().tolist()
+        return self._escaped().tolist()
 
     def block_until_ready(self) -> "Tensor":
         return self
@@ -96,6 +106,7 @@ class Recorder(Interpreter[Tensor]):
         self.recording = Recording()
         self.trace = _Trace(self)
         self.active = False
+        self.training = False
         self._evaluator = Evaluator(Mode(wide=False, unrounded=False))
         self._constants: dict[int, tuple[Any, Tensor]] = {}
         self._lines: tuple[str, ...] = ()
@@ -164,10 +175,20 @@ class Recorder(Interpreter[Tensor]):
         finally:
             self._lines, self._place = outer
 
+    def apply(self, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
+        # A distribution with fixed parameters is one draw. One that reads data shows how it does so.
+        if (sampler := sampler_of(op)) and all(t.number is None or is_key(t) for t in operands):
+            settings = zip(sampler.arg_names or (), operands, strict=False)
+            args = {name: t.value.item() for name, t in settings if not is_key(t) and not t.shape}
+            return self._add(Node(sampler.func_name.lstrip("_"), "random", (), (), args), op, operands)
+        return super().apply(op, operands)
+
     def primitive(self, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
-        values = self._evaluator.primitive(op, [operand.value for operand in operands])
+        return self._add(describe(op), op, operands)
+
+    def _add(self, node: Node, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
+        values = self._evaluator.apply(op, [operand.value for operand in operands])
         results = [Tensor(self, aval, value) for aval, value in zip(op.outs, values, strict=True)]
-        node = describe(op)
         if node.kind == "random":
             operands, step = (), recorded(values)
         elif op.name not in CUSTOM and any(map(is_key, (*op.ins, *op.outs))):
@@ -187,6 +208,7 @@ class Recorder(Interpreter[Tensor]):
             built=self._place.built,
         )
         self.recording.add(node, step)
+        self.training |= self._place.training
         return results
 
 

@@ -1,4 +1,4 @@
-"""The NumPy kernels equal XLA's, bit for bit."""
+"""The NumPy kernels equal XLA's."""
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +49,24 @@ def test_numpy_kernels_equal_xla():
     assert {*exact._ELEMENTWISE, *exact._STRUCTURAL} <= {node.op for node in tape.nodes}
     for name, expected in side.run(inputs, {}).items():
         np.testing.assert_array_equal(tape.values[tape.outputs[name]], expected, strict=True, err_msg=name)
+
+
+def test_float64_kernels_equal_xla():
+    def function(x, y):
+        results = [f(x) for f in (lax.rsqrt, lax.logistic, lax.exp, lax.log, lax.tanh, lax.sin, lax.cos)]
+        results += [x**3, x**-2, x.sum((0, 2)), jnp.vdot(y, y), jnp.tensordot(y[0], y[1], 0)]
+        return [*results, jnp.einsum("aib,bai->ab", x[1:], y[:, 1:]), jnp.einsum("xib,byi->bxy", x[1:], y)]
+
+    x = normal(3, 2, 4).astype(float)
+    x[0, 0] = -800, 800, 0, np.nan
+    with jax.enable_x64(True):
+        side, inputs = runtime.side(jax.jit(function)), Inputs((x, normal(4, 3, 2).astype(float)))
+        tape, outputs = side.record(inputs, {}), side.run(inputs, {})
+    assert set(exact._FLOAT64) <= {node.op for node in tape.nodes}
+    for name, expected in outputs.items():
+        np.testing.assert_allclose(
+            tape.values[tape.outputs[name]], expected, 1e-13, strict=True, err_msg=name
+        )
 
 
 def test_xla_still_knows_the_quick_options():

@@ -62,6 +62,7 @@ FUNCTIONS = {
     "pool": lambda x: lax.reduce_window(jnp.sin(x), -jnp.inf, lax.max, (2, 2), (1, 1), "SAME"),
     "float32 inside": lambda x: jax.nn.dot_product_attention(*[x[:, None].astype(jnp.float32)] * 3),
     "complex": rotated,
+    "random bounds": lambda x: jax.random.uniform(jax.random.key(0), x.shape, minval=x - 1, maxval=9),
     "random": lambda x: jnp.sin(x) * jax.random.bernoulli(jax.random.key(0), 0.7, x.shape),
 }
 
@@ -163,7 +164,7 @@ def test_a_failure_keeps_the_nodes_before_it(wrap):
     side, tape = record(wrap(function), X)
     assert ([node.kind for node in tape.nodes], tape.outputs) == (["neg"], {})
     assert tape.failure.lines == (line_of(function, "raises"),)
-    assert "dot_general" in tape.failure.message
+    assert tape.failure.message.endswith("got (3,) and (4,).")
     with pytest.raises(TypeError, match="dot_general"):
         side.run(Inputs((X,)), {})
 

@@ -151,6 +151,19 @@ def test_stacked_weights_reach_their_op_through_moves():
     assert np.array_equal(result.values, counted)
 
 
+def test_a_model_may_stack_its_own_layers():
+    class Stacking(nnx.Module):
+        def __init__(self, rngs):
+            self.first = nnx.Linear(4, 4, rngs=rngs)
+            self.second = nnx.Linear(4, 4, rngs=rngs)
+
+        def __call__(self, x):
+            both = jax.tree.map(lambda *leaves: jnp.stack(leaves), self.first, self.second)
+            return jax.lax.scan(lambda h, layer: (layer(h), None), x, both)[0]
+
+    assert [node.kind for node in check_nnx(build(Stacking)).nodes].count("matmul") == 2
+
+
 @pytest.mark.parametrize(("cell", "gates"), [(nnx.GRUCell, "rzn"), (nnx.OptimizedLSTMCell, "ifgo")])
 def test_stock_cells(cell, gates):
     model = build(lambda rngs: nnx.RNN(cell(4, 2, rngs=rngs)))
@@ -168,7 +181,9 @@ def test_training_mode_changes_nothing_and_repeats(wrap):
     side = runtime.side(wrap(model))
     tape = side.record(INPUTS, {})
     recorded = tape.values[tape.outputs[""]]
-    assert [node.kind for node in tape.nodes].count("random") == 1
+    assert [(node.op, node.args) for node in tape.nodes if node.kind == "random"] == [
+        ("bernoulli", {"p": 0.5})
+    ]
     assert 0 < np.count_nonzero(recorded) < recorded.size
     for again in (side.run(INPUTS, {})[""], replay(side, everything(tape, wide=True)).values[0]):
         np.testing.assert_allclose(again, recorded, atol=1e-5)
@@ -181,6 +196,18 @@ def test_about_says_the_mode():
     model.eval()
     about = runtime.side(model).about()
     assert (about.framework, about.training, about.channels_first) == ("jax", False, False)
+
+
+def test_a_calls_arguments_decide_the_mode_even_in_a_cached_trace():
+    class Switched(Noisy):
+        @nnx.jit(static_argnums=2)
+        def __call__(self, x, train):
+            return self.drop(x, deterministic=not train)
+
+    side = runtime.side(build(Switched))
+    for train in (False, True, True, False):
+        side.record(Inputs((X, train)), {})
+        assert side.about().training == train
 
 
 def test_weights_replace_the_models_own_for_one_call():
