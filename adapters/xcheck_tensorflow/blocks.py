@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from xcheck.tape.data import Node
 from xcheck.tape.live import Mode, Step
-from xcheck_tensorflow.internals import call_graph, is_differentiating, without_gradients
+from xcheck_tensorflow.internals import call_graph, set_gradient, without_gradients
 from xcheck_tensorflow.steps import in_own_dtypes
 
 Program: TypeAlias = Sequence[tuple[Node, Step]]
@@ -41,23 +41,20 @@ class CustomGradientStep:
     """(input, its gradient); None if the user's gradient function raised."""
 
     def __call__(self, tensors: Sequence[Any], mode: Mode) -> Sequence[Any]:
-        def function(*arguments: Any) -> Any:
-            with without_gradients():
-                known = _evaluate(self.forward, dict(zip(self.inputs, arguments, strict=True)), mode)
+        with without_gradients():
+            known = _evaluate(self.forward, dict(zip(self.inputs, tensors, strict=True)), mode)
+            results = [tf.identity(known[tensor]) for tensor in self.outputs]
 
-            def gradient(*upstream: Any) -> list[Any]:
-                if self.gradients is None:
-                    raise LookupError("the custom gradient cannot be computed")
-                given = {tensor: tf.convert_to_tensor(upstream[at]) for at, tensor in self.cotangents.items()}
-                found = _evaluate(self.backward, known | given, mode)
-                parts = [
-                    [found[part] for of, part in self.gradients if of == tensor] for tensor in self.inputs
-                ]
-                return [tf.add_n(each) if each else None for each in parts]
+        def gradient(*upstream: Any) -> list[Any]:
+            if self.gradients is None:
+                raise LookupError("the custom gradient cannot be computed")
+            given = {tensor: tf.convert_to_tensor(upstream[at]) for at, tensor in self.cotangents.items()}
+            found = _evaluate(self.backward, known | given, mode)
+            parts = [[found[part] for of, part in self.gradients if of == tensor] for tensor in self.inputs]
+            return [tf.add_n(each) if each else None for each in parts]
 
-            return [known[tensor] for tensor in self.outputs], gradient
-
-        return list(tf.custom_gradient(function)(*tensors))
+        set_gradient(results, tensors, gradient)
+        return results
 
 
 @dataclass(frozen=True)
@@ -71,29 +68,19 @@ class OpaqueStep:
     """The positions of the node's outputs among the function's."""
 
     def __call__(self, tensors: Sequence[Any], mode: Mode) -> Sequence[Any]:
-        def function(*values: Any) -> Any:
-            arguments, sources = list(self.arguments), []
-            with tf.GradientTape() as tape:
-                for position, value in zip(self.fed, values, strict=True):
-                    # The graph reads its weights from variables; it gets copies, which it may also write.
-                    is_variable = arguments[position].dtype == tf.resource
-                    source = tf.Variable(value, trainable=False) if is_variable else value
-                    arguments[position] = source.handle if is_variable else source
-                    sources.append(source)
-                    if watched and source.dtype.is_floating:
-                        tape.watch(source)
-                everything = call_graph(self.function, arguments)
-            results = [everything[position] for position in self.kept]
+        return in_own_dtypes(self._call, tensors, [*self.fed.values()], mode)
 
-            def gradient(*upstream: Any) -> list[Any]:
-                pairs = [pair for pair in zip(results, upstream, strict=True) if pair[0].dtype.is_floating]
-                targets, cotangents = zip(*pairs, strict=True)
-                found = tape.gradient(targets, sources, [tf.convert_to_tensor(each) for each in cotangents])
-                return [None if each is None else tf.convert_to_tensor(each) for each in found]
+    def _call(self, tensors: Sequence[Any]) -> list[Any]:
+        arguments = list(self.arguments)
+        for position, tensor in zip(self.fed, tensors, strict=True):
+            arguments[position] = _variable(tensor) if arguments[position].dtype is tf.resource else tensor
+        results = call_graph(self.function, arguments)
+        return [results[position] for position in self.kept]
 
-            return results, gradient
 
-        watched = is_differentiating()
-        return in_own_dtypes(
-            lambda cast: tf.custom_gradient(function)(*cast), tensors, [*self.fed.values()], mode
-        )
+def _variable(value: Any) -> Any:
+    """A graph reads its weights from variables. It gets new ones, which it may also write."""
+    with without_gradients():
+        handle = tf.Variable(value).handle
+    set_gradient([handle], [value], lambda gradient: [tf.convert_to_tensor(gradient)])
+    return handle

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from itertools import permutations
+from itertools import permutations, takewhile
 from typing import Any
 
 import tensorflow as tf
@@ -36,9 +36,7 @@ def declared_inputs(function: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | N
     if is_layer(function):
         if not is_model(function) or not getattr(function, "inputs", None):
             return None
-        return (
-            function.inputs[0] if len(function.inputs) == 1 and not _has_input(function) else function.input,
-        ), {}
+        return (getattr(function, "input", function.inputs[0]),), {}
     if isinstance(function, tf.types.experimental.ConcreteFunction):
         signatures = [function.structured_input_signature]
     else:
@@ -52,10 +50,6 @@ def declared_inputs(function: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | N
     ]
     forms = {repr([(name, spec.dtype, spec.shape) for name, spec in leaves(each).items()]) for each in found}
     return found[0] if len(forms) == 1 else None
-
-
-def _has_input(model: Any) -> bool:
-    return hasattr(model, "input")
 
 
 def _is_tensors(tree: Any) -> bool:
@@ -81,10 +75,10 @@ def _as_one(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A layer whose `call` has one parameter for data takes several tensors as a list or a dict."""
     parameters = inspect.signature(layer.call).parameters
-    data = [each for each in parameters.values() if each.name not in ("training", "kwargs")]
+    data = list(takewhile(lambda each: each.name not in ("training", "kwargs"), parameters.values()))
     if not data or data[0].kind is inspect.Parameter.VAR_POSITIONAL:
         return args, kwargs
-    if len(args) > len(data):
+    if len(args) > len(data) and all(map(tf.is_tensor, args)):
         return (list(args),), kwargs
     if not args and data[0].name in kwargs:  # tf_keras wants the first one by position.
         return (kwargs.pop(data[0].name),), kwargs
@@ -98,7 +92,8 @@ def _as_declared(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     paths = leaves(declared)
     specs = list(paths.values())
-    named, listed = dict(kwargs), []
+    named = dict(kwargs)
+    listed: list[Any] = []
     for argument in args:
         if isinstance(argument, Mapping):
             named |= argument
@@ -132,7 +127,7 @@ def _only_order(specs: list[Any], tensors: list[Any]) -> list[Any]:
     if len(fitting) != 1:
         names = ", ".join(sorted(str(spec.name) for spec in specs))
         raise XcheckError(
-            f"the TensorFlow model takes its inputs by name ({names}), and their shapes do not tell them apart\n"
+            f"the TensorFlow model takes its inputs by name ({names}), and shapes do not tell them apart\n"
             "help: give the inputs under those names"
         )
     return list(fitting[0])

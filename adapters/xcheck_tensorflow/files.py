@@ -1,16 +1,19 @@
 """Reading model files, and writing checkpoints."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 from xcheck.errors import XcheckError
+from xcheck_tensorflow import keras2
 from xcheck_tensorflow.calling import entry_point
 from xcheck_tensorflow.keras_internals import is_model
 from xcheck_tensorflow.structure import Structure
 
 _KERAS_WEIGHTS = ".weights.h5"
+_REFERENCES = ("Variable", "VariableV2")
 
 
 def load(path: Path) -> object:
@@ -34,21 +37,37 @@ def _first_cause(error: BaseException) -> str:
 
 
 def _load_keras(path: Path) -> object:
-    import keras
-
     if path.name.endswith(_KERAS_WEIGHTS):
         raise XcheckError(
-            f"{path} holds weights but no model\nhelp: point at a function that builds the model and loads them"
+            f"{path} holds weights but no model\n"
+            "help: point at a function that builds the model and loads them"
         )
+    refusal = XcheckError(
+        f"{path} holds Python code, as a Lambda layer does, and xcheck runs no code from a model file\n"
+        "help: if you trust the file, point at a function that loads it with `safe_mode=False`"
+    )
+    old = keras2.configuration(path)
+    if keras2.holds_code(old):
+        raise refusal
+    if old and find_spec("tf_keras"):
+        import tf_keras
+
+        return tf_keras.models.load_model(str(path), compile=False)
+    too_old = XcheckError(
+        f"Keras 2 saved {path}, and Keras 3 cannot stand in\nhelp: run `pip install tf_keras`"
+    )
+    if "hard_sigmoid" in str(old):  # Keras 3 would load it, with another slope.
+        raise too_old
+    import keras
+
     try:
         return keras.saving.load_model(path, compile=False, safe_mode=True)
     except (ValueError, TypeError) as error:
-        if "safe_mode" not in str(error):
-            raise
-        raise XcheckError(
-            f"{path} holds Python code, as a Lambda layer does, and xcheck runs no code from a model file\n"
-            "help: if you trust the file, point at a function that loads it with `safe_mode=False`"
-        ) from None
+        if old:
+            raise too_old from None
+        if "safe_mode" in str(error):
+            raise refusal from None
+        raise
 
 
 def _load_saved_model(path: Path) -> object:
@@ -59,7 +78,7 @@ def _load_saved_model(path: Path) -> object:
 
 
 def _reference_variables(function: Any) -> list[Any]:
-    return [each for each in function.graph.get_operations() if each.type in ("Variable", "VariableV2")]
+    return [each for each in function.graph.get_operations() if each.type in _REFERENCES]
 
 
 def _with_resource_variables(loaded: Any, checkpoint: Any) -> object:
@@ -74,31 +93,44 @@ def _with_resource_variables(loaded: Any, checkpoint: Any) -> object:
         for each in _reference_variables(function)
     }
     specs = function.structured_input_signature[1]
+    definition = graph.as_graph_def()
+    for node in definition.node:
+        if node.op in (
+            *_REFERENCES,
+            "Placeholder",
+        ):  # Nothing will read it, but it must exist to be replaced.
+            node.op, dtype = "Const", node.attr["dtype"].type
+            node.attr.clear()
+            node.attr["dtype"].type = dtype
+            node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto([], dtype))
 
     def call(**inputs: Any) -> Any:
-        arguments = [*(inputs[name] for name in specs), *function.captured_inputs]
+        arguments = [*tf.nest.flatten(inputs), *function.captured_inputs]
         fed = {tensor.name: argument for tensor, argument in zip(graph.inputs, arguments, strict=True)}
         fed |= {name: variable.read_value() for name, variable in variables.items()}
         outputs = tf.graph_util.import_graph_def(
-            graph.as_graph_def(), fed, [each.name for each in results.values()], ""
+            definition, fed, [each.name for each in results.values()], ""
         )
         return dict(zip(results, outputs, strict=True))
 
-    model = tf.Module()
-    model.signatures = {"serving_default": tf.function(call).get_concrete_function(**specs)}
-    model.source = loaded, variables
-    return model
+    loaded.signatures = {"serving_default": tf.function(call).get_concrete_function(**specs)}
+    loaded.variables = [*loaded.variables, *variables.values()]
+    return loaded
 
 
-def export(model: Any, structure: Structure, path: Path) -> str:
-    if is_model(model):
-        name = str(path) if path.name.endswith(_KERAS_WEIGHTS) else f"{path}{_KERAS_WEIGHTS}"
-        model.save_weights(name)
-        return f"model.load_weights({name!r})"
-    if (
-        isinstance(model, tf.Module | tf.__internal__.tracking.AutoTrackable)
-        or structure.modules.get("") is model
-    ):
-        tf.train.Checkpoint(model).write(str(path))
-        return f"tf.train.Checkpoint(model).read({str(path)!r})"
-    raise XcheckError("a function has no checkpoint format\nhelp: point at the model that holds its weights")
+def export(structure: Structure, path: Path) -> str:
+    """A function or method is saved as the module that holds its weights."""
+    for name, module in structure.modules.items():
+        if not all(weight.startswith(f"{name}.") for weight in structure.variables if name):
+            continue
+        if is_model(module):
+            file = str(path) if path.name.endswith(_KERAS_WEIGHTS) else f"{path}{_KERAS_WEIGHTS}"
+            module.save_weights(file)
+            return f"model.load_weights({file!r})"
+        if isinstance(module, tf.__internal__.tracking.Trackable):
+            tf.train.Checkpoint(module).write(str(path))
+            return f"tf.train.Checkpoint(model).read({str(path)!r})"
+    raise XcheckError(
+        "no checkpoint can be written, since no one Keras model or tf.Module holds all the weights\n"
+        "help: put them in one, and point at that"
+    )

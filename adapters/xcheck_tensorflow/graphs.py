@@ -24,7 +24,7 @@ def _set_item(items: list[Any], index: Any, item: Any) -> list[Any]:
 
 
 # Loops keep their tensors in lists, which a tape cannot hold; Python's stand in for them.
-_LISTS: dict[str, Callable[..., Any]] = {
+_LISTS: dict[str, Any] = {
     "TensorListReserve": lambda _, count: [None] * int(count),
     "EmptyTensorList": lambda *_: [],
     "TensorListFromTensor": lambda tensor, _: tf.unstack(tensor),

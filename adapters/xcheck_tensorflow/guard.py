@@ -69,8 +69,9 @@ class Guard(Tap):
     def loaded(self, variables: Mapping[str, Held], weights: Mapping[str, Array]) -> Iterator[None]:
         """Put `weights` in place; afterwards undo that, and whatever this guard saw."""
         with ExitStack() as stack:
-            for source in filter(None, (random, seed_source())):
-                stack.callback(source.setstate, source.getstate())
+            if seeds := seed_source():
+                stack.callback(seeds.setstate, seeds.getstate())
+            stack.callback(random.setstate, random.getstate())
             stack.callback(np.random.set_state, np.random.get_state())
             stack.callback(self._restore)
             for name, value in weights.items():

@@ -2,6 +2,7 @@
 
 import ctypes
 import random
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -27,7 +28,6 @@ definition: Callable[[str], Any] = cache(op_def_registry.get)
 """The `OpDef` of an op; None for the name of a compiled function."""
 
 without_gradients = record.stop_recording
-is_differentiating = record.could_possibly_record
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,11 @@ def view(tensor: Any) -> Array:
     return value
 
 
+def set_gradient(outputs: Sequence[Any], inputs: Sequence[Any], backward: Callable[..., list[Any]]) -> None:
+    """Tell the active gradient tapes how these outputs depend on these inputs."""
+    record.record_operation("xcheck", list(outputs), list(inputs), backward)
+
+
 def variable_dtype(handle: Any) -> Any:
     """The dtype of the variable behind a resource; None for other resources, such as tables."""
     data = handle._handle_data
@@ -86,7 +91,7 @@ def call_graph(function: Any, tensors: Sequence[Any]) -> list[Any]:
     return [result for result in tf.nest.flatten(results, expand_composites=True) if tf.is_tensor(result)]
 
 
-class Tap:
+class Tap(ABC):
     """Hands this thread's eager work to the methods of a subclass, in place of running it.
 
     TensorFlow's op callbacks come only after an op has run, which is too late to save a variable or to stand
@@ -96,11 +101,11 @@ class Tap:
     def __init__(self) -> None:
         self._thread: int | None = None
 
-    def wants(self, op: str) -> bool:
-        return True
+    @abstractmethod
+    def wants(self, op: str) -> bool: ...
 
-    def execute(self, op: Op, tensors: list[Any]) -> list[Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def execute(self, op: Op, tensors: list[Any]) -> list[Any]: ...
 
     @property
     def listening(self) -> bool:
@@ -180,7 +185,8 @@ def on_reads(tap: Tap, handle: Callable[[Any], None]) -> Iterator[None]:
 
     def heard(method: Callable[..., Any]) -> Callable[..., Any]:
         def read(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            if tap.listening:
+            # A graph that is being traced peeks at what it captures, and still takes it as an input.
+            if tap.listening and tf.executing_eagerly():
                 handle(tensor)
             return method(tensor, *args, **kwargs)
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import wraps
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import finalize
 
 from xcheck.tape.frames import calling_lines, is_users
 
@@ -14,8 +14,8 @@ PACKAGES = ("keras", "tf_keras")
 _NODE_MODULES = {"keras": "keras.src.ops.node", "tf_keras": "tf_keras.src.engine.node"}
 _GRAPH_RUNNERS = ("_run_through_graph", "_run_internal_graph")
 
-_noted: WeakKeyDictionary[Any, tuple[str, ...]] = WeakKeyDictionary()
-"""The user's stack where each layer was constructed, and where each node of a functional model was made."""
+_noted: dict[int, tuple[str, ...]] = {}
+"""By `id`, the user's stack where each layer, or node of a functional model, was constructed."""
 
 
 def _imported() -> list[Any]:
@@ -49,15 +49,15 @@ def learned_weights(layer: Any) -> list[Any]:
     return list(vars(layer).get("_trainable_variables") or vars(layer).get("_trainable_weights") or ())
 
 
-def constructed_at(layer: object) -> tuple[str, ...]:
-    return _noted.get(layer, ())
+def constructed_at(thing: object) -> tuple[str, ...]:
+    return _noted.get(id(thing), ())
 
 
 def called_at(frame: FrameType) -> tuple[str, ...] | None:
     """If this frame runs a node of a functional model, the user's stack where the node was made."""
     if frame.f_code.co_name not in _GRAPH_RUNNERS or (node := frame.f_locals.get("node")) is None:
         return None
-    return _noted.get(node) or constructed_at(getattr(node, "operation", None) or node.layer)
+    return constructed_at(node) or constructed_at(getattr(node, "operation", None) or node.layer)
 
 
 def _by_sequential() -> bool:
@@ -78,7 +78,8 @@ def _noting_instances(cls: Any, skip: Callable[[], bool] = bool) -> Iterator[Non
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         real(self, *args, **kwargs)
         if not skip():
-            _noted[self] = calling_lines()
+            _noted[id(self)] = calling_lines()
+            finalize(self, _noted.pop, id(self), None)
 
     cls.__init__ = init
     try:

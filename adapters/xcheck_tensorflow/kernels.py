@@ -87,6 +87,7 @@ def _pool_3d(op: Op, x: Any) -> list[Any]:
     x = tf.transpose(x, [0, 2, 3, 4, 1]) if first else x
     size, strides = (op.attrs[name][2:] if first else op.attrs[name][1:4] for name in ("ksize", "strides"))
     flat = replace(op, name=op.name.removesuffix("3D")).but(data_format="NHWC")
+    flat = flat.but(explicit_paddings=[]) if flat.name == "MaxPool" else flat
     batch, depth, *rest = x.shape
     (x,) = flat.but(ksize=[1, *size[1:], 1], strides=[1, *strides[1:], 1])([tf.reshape(x, [-1, *rest])])
     rest = x.shape[1:]

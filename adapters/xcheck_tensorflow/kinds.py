@@ -11,9 +11,10 @@ from xcheck_tensorflow.internals import Op, definition, view
 from xcheck_tensorflow.kernels import BATCH_NORMS, CONVOLUTIONS, POOLS, TRANSPOSED
 
 _NAMES: dict[Kind, str] = {
-    "move": """Identity IdentityN Snapshot DeepCopy EnsureShape CheckNumerics CheckNumericsV2 Reshape Squeeze
-        ExpandDims Transpose Slice StridedSlice Split SplitV Unpack Pack Concat ConcatV2 Tile BroadcastTo Gather
-        GatherV2 GatherNd ReverseV2 ReverseSequence Roll DepthToSpace SpaceToDepth BatchToSpace BatchToSpaceND""",
+    "move": """Identity IdentityN Snapshot DeepCopy EnsureShape CheckNumerics CheckNumericsV2 Reshape
+        Squeeze ExpandDims Transpose Slice StridedSlice Split SplitV Unpack Pack Concat ConcatV2 Tile
+        BroadcastTo Gather GatherV2 GatherNd ReverseV2 ReverseSequence Roll DepthToSpace SpaceToDepth
+        BatchToSpace BatchToSpaceND""",
     "cast": "Cast",
     "detach": "StopGradient",
     "pad": "Pad PadV2 MirrorPad SpaceToBatch SpaceToBatchND",

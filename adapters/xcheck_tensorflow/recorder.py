@@ -18,10 +18,10 @@ from xcheck_tensorflow.places import Place, locate, outwards
 from xcheck_tensorflow.steps import NARROW, OpStep, drawn, value_of
 from xcheck_tensorflow.structure import Structure
 
-# Their results depend on no value, and a replay never changes a shape.
+# No value flows through these, and a replay never changes a shape.
 _CONSTANT = frozenset(
     {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
-    | {"VariableShape", "VarIsInitializedOp", "DisableCopyOnRead"}
+    | {"VariableShape", "VarIsInitializedOp", "DisableCopyOnRead", "DestroyResourceOp", "StringFormat"}
 )
 _PYTHON = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
 
@@ -88,19 +88,19 @@ class Recorder(Guard):
         return True
 
     def execute(self, op: Op, tensors: list[Any]) -> list[Any]:
-        if op.name == "BiasAdd" and op.text("data_format") == "NCHW" and tensors[0].ndim > 2:
-            # An "add" broadcasts as NumPy does.
-            return [tf.add(tensors[0], tf.reshape(tensors[1], [-1, *[1] * (tensors[0].ndim - 2)]))]
         if rewrite := _REWRITES.get(op.name):
             with internals.without_gradients():
                 return rewrite(op, *tensors)
+        if op.name == "BiasAdd" and op.text("data_format") == "NCHW":  # An "add" broadcasts as NumPy does.
+            with internals.without_gradients():
+                return [tensors[0] + tf.reshape(tensors[1], [-1, *[1] * (tensors[0].ndim - 2)])]
         results = super().execute(op, tensors)
         if op.name == "ReadVariableOp":
             if _is_data(results[0]):
                 self._numbers[id(results[0])] = self._current(tensors[0]), results[0]
         elif op.name == "AssignVariableOp":
             if _is_data(tensors[1]):
-                self._numbers[id(tensors[0])] = self.number(tensors[1]), tensors[0]
+                self._numbers[id(tensors[0])] = self.number(tf.stop_gradient(tensors[1])), tensors[0]
                 self._note_training()
         elif op.name not in _CONSTANT:
             self._op(op, tensors, results)

@@ -3,6 +3,7 @@
 import sys
 from contextlib import AbstractContextManager
 from pathlib import Path
+from types import MethodType
 
 from xcheck.tape.protocol import Side
 from xcheck_tensorflow.keras_internals import is_layer, noting
@@ -16,12 +17,9 @@ def watch() -> AbstractContextManager[None]:
 
 
 def owns(model: object) -> bool:
+    model = model.__self__ if isinstance(model, MethodType) else model
     tf = sys.modules.get("tensorflow")
-    if tf is None:
-        return False
-    return is_layer(model) or isinstance(
-        model, (tf.__internal__.tracking.Trackable, tf.types.experimental.Callable)
-    )
+    return is_layer(model) or (tf is not None and isinstance(model, tf.__internal__.tracking.Trackable))
 
 
 def load(path: Path) -> object:

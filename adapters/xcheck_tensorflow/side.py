@@ -31,13 +31,16 @@ class TensorFlowSide(Replayer):
     """A model that is not built yet gets its weights, and keeps them, at the first `run` or `record`."""
 
     def __init__(self, model: object) -> None:
-        if (
-            "keras" in stock_classes(model).values()
-            and (backend := sys.modules["keras"].backend.backend()) != "tensorflow"
-        ):
+        backend = sys.modules["keras"].backend.backend() if "keras" in stock_classes(model).values() else None
+        if backend not in (None, "tensorflow"):
             raise XcheckError(
                 f"this Keras model runs on the {backend} backend, and only TensorFlow's can be recorded\n"
                 "help: set KERAS_BACKEND=tensorflow before Keras is imported"
+            )
+        if not tf.executing_eagerly():
+            raise XcheckError(
+                "TensorFlow is in graph mode, in which nothing can be recorded\n"
+                "help: save a TensorFlow 1 graph as a SavedModel, and point at its folder"
             )
         self.recording = Recording()
         self._model = model
@@ -115,7 +118,7 @@ class TensorFlowSide(Replayer):
     def export(self, weights: Mapping[str, Array], path: Path) -> str:
         structure = Structure(self._model)
         with Guard().loaded(structure.variables, weights):
-            return files.export(self._model, structure, path)
+            return files.export(structure, path)
 
     def native(self, value: Array, narrow: str | None, mode: Mode) -> Any:
         if (tensor := self._recorded.get(id(value))) is not None and not narrow:

@@ -54,12 +54,14 @@ class OpStep:
         if not mode.wide:
             return self._run(self.op, tensors)
         results = self._run_wide(tensors, mode)
-        if mode.unrounded or self.moves:
-            return results
-        return [
-            widened(tf.cast(result, dtype)) if dtype in NARROW else result
-            for result, dtype in zip(results, self.results, strict=True)
-        ]
+        if not mode.unrounded:
+            for position in self._rounded:
+                results[position] = widened(tf.cast(results[position], self.results[position]))
+        return results
+
+    @cached_property
+    def _rounded(self) -> list[int]:
+        return [at for at, dtype in enumerate(self.results) if dtype in NARROW and not self.moves]
 
     @cached_property
     def _wide_dtypes(self) -> list[Any]:

@@ -1,8 +1,10 @@
 """The modules and variables that a model reaches, each under a dotted name."""
 
+import dis
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from types import CodeType, FunctionType, MethodType, SimpleNamespace
@@ -14,7 +16,8 @@ from xcheck.tape.frames import is_users
 from xcheck_tensorflow.keras_internals import is_layer, is_metric, learned_weights, stock_classes, sublayers
 
 _GATES = {"LSTMCell": "ifgo", "ConvLSTMCell": "ifgo", "GRUCell": "zrn"}
-_BOOKKEEPING = ("_self_", "_tf_", "_inbound_nodes", "_outbound_nodes", "keras_api", "optimizer")
+_HOLDERS = (tf.__internal__.tracking.AutoTrackable, SimpleNamespace)
+_BOOKKEEPING = ("_self_", "_tf_", "_inbound_nodes", "_outbound_nodes", "keras_api")
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,7 @@ class Structure:
         self._visit(model, "")
         if hasattr(model, "graph_debug_info"):  # A SavedModel keeps Keras's variables in bare lists.
             named = {_dotted(held.variable): held for held in self.variables.values()}
-            if len(named) == len(self.variables) and any(
-                name.split(".")[-1].isdigit() for name in self.variables
-            ):
+            if len(named) == len(self.variables) and not any(name.startswith("Variable") for name in named):
                 self.variables = named
 
     def _visit(self, thing: Any, path: str) -> None:
@@ -50,7 +51,11 @@ class Structure:
             return
         if not self._is_new(thing) or is_metric(thing) or "Optimizer" in stock_classes(thing):
             return
-        if is_layer(thing) or isinstance(thing, tf.Module) or _is_users_object(thing):
+        if (
+            is_layer(thing)
+            or isinstance(thing, tf.__internal__.tracking.AutoTrackable)
+            or _is_users_object(thing)
+        ):
             path = _unused(path, self.modules) if path else path
             self.paths[id(thing)] = path
             self.modules.setdefault(path, thing)
@@ -73,9 +78,12 @@ class Structure:
             if id(weight) not in metrics:
                 name = _join(path, weight.name.rpartition("/")[2].partition(":")[0])
                 self._hold(weight, name, id(weight) in learned, id(weight) in trainable, gates)
+        if "RNN" in stock_classes(layer):
+            for number, state in enumerate(tf.nest.flatten(layer.states) if layer.stateful else ()):
+                self._hold(state, _join(path, f"states.{number}"), parameter=False, trainable=False)
 
     def _hold(self, weight: Any, name: str, parameter: bool, trainable: bool, gates: str = "") -> None:
-        variable = weight if isinstance(weight, tf.Variable) else weight.value
+        variable = weight if isinstance(weight, tf.Variable) else getattr(weight, "value", None)
         if isinstance(variable, tf.Variable) and variable.dtype.is_floating and self._is_new(variable.handle):
             self.variables[_unused(name, self.variables)] = Held(variable, parameter, bool(trainable), gates)
 
@@ -102,15 +110,14 @@ def _children(thing: Any) -> Iterator[tuple[object, object]]:
         yield "", getattr(thing.__self__, "target", thing.__self__) if _is_compiled(thing) else thing.__self__
     elif isinstance(thing, partial):
         yield from (("", thing.func), *enumerate(thing.args), *thing.keywords.items())
-    elif isinstance(thing, FunctionType):
+    elif isinstance(thing, FunctionType) and is_users(thing.__code__.co_filename):
         yield from _used_by(thing)
     elif _is_users_object(thing) or (not is_layer(thing) and isinstance(thing, _HOLDERS)):
         for key, child in getattr(thing, "__dict__", {}).items():
-            if not key.startswith(_BOOKKEEPING) and not (is_layer(thing) and key == "build"):
+            if not key.startswith(_BOOKKEEPING) and key != "optimizer":
                 yield key, child
-
-
-_HOLDERS = (tf.__internal__.tracking.AutoTrackable, SimpleNamespace)
+    elif callable(thing):
+        yield "", getattr(thing, "__dict__", {}).get("__wrapped__")
 
 
 def _is_compiled(method: MethodType) -> bool:
@@ -119,21 +126,22 @@ def _is_compiled(method: MethodType) -> bool:
 
 
 def _used_by(function: FunctionType) -> Iterator[tuple[str, object]]:
-    if not is_users(function.__code__.co_filename):
-        yield "", getattr(function, "__wrapped__", None)
-        return
-    used = dict(inspect.getclosurevars(function).nonlocals)
-    used |= {name: function.__globals__.get(name) for name in _names_in(function.__code__)}
-    used |= {name: each.default for name, each in inspect.signature(function).parameters.items()}
+    used = {name: function.__globals__.get(name) for name in _globals_in(function.__code__)}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It is not assigned yet.
+            used[name] = cell.cell_contents
+    for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
+        used[name] = parameter.default
     for name, thing in used.items():
-        yield "" if isinstance(thing, FunctionType) else name, thing
+        is_function = isinstance(thing, FunctionType) or (callable(thing) and hasattr(thing, "__wrapped__"))
+        yield "" if is_function else name, thing
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _globals_in(code: CodeType) -> Iterator[str]:
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from _globals_in(constant)
 
 
 def _is_users_object(thing: object) -> bool:

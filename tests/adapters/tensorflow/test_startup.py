@@ -1,0 +1,19 @@
+import subprocess
+import sys
+
+SCRIPT = """
+import sys
+from xcheck_tensorflow import runtime
+assert "tensorflow" not in sys.modules
+runtime.start()
+print(sorted({"jax", "torch", "scipy", "pandas", "requests", "matplotlib", "tf_keras"} & set(sys.modules)))
+
+from tensorflow.python.keras.engine import training_v1
+import scipy.sparse
+print(training_v1.issparse(scipy.sparse.eye(2)), training_v1.issparse([]))
+"""
+
+
+def test_a_worker_defers_what_tensorflow_does_not_need():
+    result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, check=True)
+    assert result.stdout.splitlines() == ["[]", "True False"]
