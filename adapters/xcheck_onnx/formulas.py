@@ -31,6 +31,10 @@ def _padding(args: _Args, totals: Array) -> tuple[Array, Array]:
     return pads[: len(totals)], pads[len(totals) :]
 
 
+def _spatial(x: Array, *parts: slice) -> Array:
+    return x[(slice(None), slice(None), *parts)]
+
+
 def _windows(args: _Args, size: Shape, x: Array, kernel: Shape, fill: float = 0) -> Array:
     """Axes: batch, channel, output positions, kernel positions. What overhangs the padding is zero."""
     strides, dilations, extent = _geometry(args, kernel)
@@ -41,7 +45,7 @@ def _windows(args: _Args, size: Shape, x: Array, kernel: Shape, fill: float = 0)
         x = np.pad(x, [(0, 0), (0, 0), *((0, n) for n in overhang)])
     windows = sliding_window_view(x, extent, tuple(range(2, x.ndim)))
     positions = (slice(0, n * stride, stride) for n, stride in zip(size, strides, strict=True))
-    return windows[(..., *positions, *(slice(None, None, d) for d in dilations))]
+    return _spatial(windows, *positions, *(slice(None, None, d) for d in dilations))
 
 
 def _biased(y: Array, bias: Array | None) -> list[Array]:
@@ -67,10 +71,9 @@ def conv_transpose(args: _Args, size: Shape, x: Array, w: Array, bias: Array | N
     for tap in np.ndindex(kernel):
         spread = w[(..., *tap)].reshape(groups, -1, w.shape[1]).mT @ data
         starts = np.multiply(tap, dilations)
-        y[(..., *map(slice, starts, starts + (given - 1) * strides + 1, strides))] += spread.reshape(
-            len(x), -1, *given
-        )
-    return _biased(y[(..., *map(slice, before, before + size))], bias)
+        reached = _spatial(y, *map(slice, starts, starts + (given - 1) * strides + 1, strides))
+        reached += spread.reshape(reached.shape)
+    return _biased(_spatial(y, *map(slice, before, before + size)), bias)
 
 
 def average_pool(args: _Args, size: Shape, x: Array) -> list[Array]:

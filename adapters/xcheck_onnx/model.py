@@ -1,7 +1,9 @@
 """A model as a graph without its tensors, and those tensors as arrays, so that each is held once."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from weakref import WeakValueDictionary
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +16,9 @@ from xcheck_onnx.catalogue import GATES, KINDS, NOT_LEARNED, SETTINGS, is_weight
 from xcheck_onnx.nodes import module_of, reads
 
 _MASK = 1e8  # No learned value is this large.
-_PARTS = {"BatchNormalization": ("weight", "bias", "running_mean", "running_var")}
+_LOADED: WeakValueDictionary[tuple[object, ...], Array] = WeakValueDictionary()
+_PARTS = ("weight", "bias", "running_mean", "running_var")
+_FOLDED = re.compile(r"val_\d+")  # How PyTorch's exporter names what is no parameter of the model.
 
 
 def is_narrow(dtype: np.dtype[np.generic]) -> bool:
@@ -29,11 +33,28 @@ def narrow_dtype(name: str) -> np.dtype[np.generic]:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
+def _read(tensor: onnx.TensorProto) -> Array:
+    """Models that are compared often have the same weights; they then share the memory."""
+    array: Array = numpy_helper.to_array(tensor)
+    known = _LOADED.setdefault((tensor.name, array.shape, array.dtype), array)
+    return known if known is array or known.tobytes() == array.tobytes() else array
+
+
+def _is_uniform(array: Array) -> bool:
+    return bool((array == array.flat[:1]).all())
+
+
+def _is_default(name: str, op: str, operand: int) -> bool:
+    """Whether exporters fill this operand in for a layer that has no such weight."""
+    kind = KINDS.get(op)
+    return (kind == "rnn" and operand in (5, 6)) or (kind == "norm" and bool(_FOLDED.fullmatch(name)))
+
+
 class Model:
     def __init__(self, proto: ModelProto) -> None:
         if not proto.graph.output:
             raise XcheckError("the ONNX model has no outputs")
-        self.tensors: dict[str, Array] = {t.name: numpy_helper.to_array(t) for t in proto.graph.initializer}
+        self.tensors: dict[str, Array] = {t.name: _read(t) for t in proto.graph.initializer}
         fields = {field.name: value for field, value in proto.graph.ListFields()}
         fields["input"] = [value for value in proto.graph.input if value.name not in self.tensors]
         fields.pop("initializer", None)
@@ -62,6 +83,8 @@ class Model:
                 or not value.size
                 or not (has_role or (value.size > 1 and not is_setting))
             ):
+                continue
+            if used and all(_is_default(name, op, at) for op, at in used) and _is_uniform(value):
                 continue
             is_fixed = bool(used) and all(at in NOT_LEARNED.get(op, ()) for op, at in used)
             is_mask = not has_role and bool((np.abs(value) >= _MASK).any())
@@ -143,18 +166,25 @@ class Model:
 
     def _undo_sharing(self) -> None:
         """PyTorch's exporter merges fresh weights, such as all zero biases, even across roles."""
-        owners: dict[str, dict[tuple[str, int], str]] = defaultdict(dict)
+        owners: dict[str, dict[str, list[tuple[NodeProto, int]]]] = defaultdict(lambda: defaultdict(list))
         for node in self.bare.graph.node:
             for at, name in enumerate(node.input):
-                value = self.tensors.get(name)
-                if value is None or value.ndim != 1 or not is_weight_operand(node.op_type, at):
+                if name not in self.tensors or _FOLDED.fullmatch(name) or not (module := module_of(node)):
                     continue
-                if (value == value[:1]).all() and (module := module_of(node)):
-                    part = _PARTS.get(node.op_type, ("weight", "bias"))[at - 1]
-                    own = f"{module}.{part}" if owners[name] else name
-                    own = own if self.tensors.get(own, value) is value else f"{own}@{node.name}"
-                    node.input[at] = owners[name].setdefault((module, at), own)
-                    self.tensors[node.input[at]] = value
+                if node.op_type in ("Add", "Mul"):
+                    owners[name][f"{module}.{'bias' if node.op_type == 'Add' else 'weight'}"].append(
+                        (node, at)
+                    )
+                elif at and KINDS.get(node.op_type) != "rnn" and is_weight_operand(node.op_type, at):
+                    owners[name][f"{module}.{_PARTS[at - 1]}"].append((node, at))
+        for name, users in owners.items():
+            if len(users) > 1 and _is_uniform(self.tensors[name]):
+                keeper = name if name in users else next(iter(users))
+                for own in (own for own in users if own != keeper):
+                    free = own if own not in self.tensors else f"{own}@{users[own][0][0].name}"
+                    self.tensors[free] = self.tensors[name]
+                    for node, at in users[own]:
+                        node.input[at] = free
 
     def _set_nodes(self, nodes: list[NodeProto]) -> None:
         graph = helper.make_graph(nodes, "", [], [])

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper
+from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
 from xcheck.tape.data import Array, Failure, Kind, Node
 from xcheck.tape.live import Mode, Recording, Step
@@ -55,6 +55,8 @@ class Recorder:
             self._values |= run_all(self._bare, self._tensors, self._feeds)
         except Exception as error:  # ONNX Runtime's exceptions share no base class.
             self.recording.failure = Failure(_message(error))
+            if not all(_fits(self._feeds[value.name], value) for value in self._bare.graph.input):
+                return
         for node in nodes:
             if self.recording.failure and not self._run_alone(node):
                 return
@@ -75,6 +77,10 @@ class Recorder:
 
     def _single(self, node: NodeProto) -> Single:
         return Single(node, self._opsets, self._bare.ir_version)
+
+    def _active_ratio(self, dropout: NodeProto) -> float:
+        is_training = len(dropout.input) > 2 and self._values.get(dropout.input[2])
+        return float(self._values.get(dropout.input[1], 0.5)) if is_training else 0.0
 
     def _add(self, node: NodeProto) -> None:
         op, path, lines = node.op_type, path_of(node), lines_of(node)
@@ -100,9 +106,8 @@ class Recorder:
         step: Step = Rerun(node, args, self._single, inputs, outputs)
         if kind == "random":
             step = _drawn(flat(outputs))
-        elif op == "Dropout" and len(node.input) > 2 and self._values.get(node.input[2]):
-            if ratio := float(self._values.get(node.input[1], 0.5)):
-                kind, step = "dropout", _dropping(outputs[1], ratio)
+        elif op == "Dropout" and (ratio := self._active_ratio(node)):
+            kind, step = "dropout", _dropping(outputs[1], ratio)
         present = [at for at, name in enumerate(node.input) if name]
         shapes = {at: getattr(self._values[node.input[at]], "shape", ()) for at in present}
         self.recording.add(
@@ -123,6 +128,13 @@ class Recorder:
             ),
             step,
         )
+
+
+def _fits(array: Array, declared: ValueInfoProto) -> bool:
+    sizes = [dim.dim_value for dim in declared.type.tensor_type.shape.dim]
+    return not sizes or (
+        len(sizes) == array.ndim and all(n <= 0 or n == m for n, m in zip(sizes, array.shape, strict=True))
+    )
 
 
 def _are_tensors(values: Sequence[Any]) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 import onnxruntime
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from xcheck.errors import XcheckError
 from xcheck.tape.protocol import Side

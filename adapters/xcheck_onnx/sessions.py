@@ -55,13 +55,17 @@ class Session:
 def run_model(bare: ModelProto, tensors: Mapping[str, Array], feeds: Mapping[str, Array]) -> list[Any]:
     """The outputs, with ONNX Runtime's default optimisation."""
     model, options = _seeded(bare), _options()
-    large = {name: ort.OrtValue.ortvalue_from_numpy(v) for name, v in _store_small(model, tensors).items()}
-    for name, value in large.items():
-        tensor = model.graph.initializer.add(name=name, dims=value.shape(), data_type=value.element_type())
+    large = _store_small(model, tensors)
+    files = [f"tensor{number}" for number in range(len(large))]
+    for file, (name, value) in zip(files, large.items(), strict=True):
+        dtype = helper.np_dtype_to_tensor_dtype(value.dtype)
+        tensor = model.graph.initializer.add(name=name, dims=value.shape, data_type=dtype)
         tensor.data_location = TensorProto.EXTERNAL
-        tensor.external_data.add(key="location", value="memory")
-    if large:
-        options.add_external_initializers(list(large), list(large.values()))
+        tensor.external_data.add(key="location", value=file)
+    if large:  # The arrays stand in for files of external data, which spares two copies of each.
+        buffers = list(large.values())
+        options.add_external_initializers_from_files_in_memory(files, buffers, [b.nbytes for b in buffers])
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     values = [feeds[value.name] for value in model.graph.input]
     return Session(model, options)(values)
 

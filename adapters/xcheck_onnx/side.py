@@ -96,7 +96,8 @@ class OnnxSide(Replayer):
                 f", with {', '.join(map(repr, unknown))}" if unknown else ""
             )
             raise XcheckError(
-                f"the ONNX model takes {len(declared)} inputs ({', '.join(map(repr, declared))}), and was given {given}"
+                f"the ONNX model takes {len(declared)} inputs ({', '.join(map(repr, declared))}), "
+                f"and was given {given}"
             )
         names |= dict(zip(rest, free, strict=True))
         values = keywords | rest

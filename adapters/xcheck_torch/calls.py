@@ -14,6 +14,8 @@ from torch import Tensor
 from xcheck_torch.catalogue import OPERATORS, PARAMETERS, SHAPE_ONLY
 from xcheck_torch.tensors import dtype_name, map_leaves, wide_dtype
 
+_ATTRIBUTES = {"requires_grad": "get_requires_grad"}  # Told apart from the method `requires_grad_`.
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -95,7 +97,7 @@ def name_of(function: Any) -> tuple[str, bool]:
     written = getattr(function, "__name__", type(function).__name__)
     if written in ("__get__", "__set__"):
         attribute = getattr(function.__self__, "__name__", "property")
-        return f"set_{attribute}" if written == "__set__" else attribute, False
+        return _ATTRIBUTES.get(attribute, attribute) if written == "__get__" else f"set_{attribute}", False
     return _name(written)
 
 
@@ -105,7 +107,7 @@ def _parameters(function: Any, op: str) -> tuple[str, ...]:
 
 @lru_cache(maxsize=1024)
 def _declared(function: FunctionType) -> tuple[str, ...]:
-    parameters = inspect.signature(function).parameters.values()
+    parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return tuple("input" if name == "self" else name for name in names)
 

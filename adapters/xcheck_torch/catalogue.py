@@ -21,7 +21,7 @@ _RNNS = "lstm gru rnn_tanh rnn_relu"
 _CELLS = "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"
 _LIKES = (
     "zeros_like ones_like full_like empty_like rand_like randn_like randint_like "
-    "new_zeros new_ones new_full new_empty new_tensor new"
+    "new_zeros new_ones new_full new_empty new_empty_strided new_tensor new"
 )
 
 _KINDS: dict[str, Kind] = {
@@ -31,8 +31,9 @@ _KINDS: dict[str, Kind] = {
     "split_with_sizes hsplit vsplit dsplit chunk unsafe_chunk unbind cat concat concatenate stack hstack "
     "vstack dstack column_stack flip fliplr flipud roll rot90 gather take take_along_dim index_select "
     "embedding diagonal pixel_shuffle pixel_unshuffle channel_shuffle atleast_Nd copy index_copy meshgrid "
-    "deepcopy alias positive": "move",
-    "to type type_as float double half bfloat16 long int short bool byte char as_tensor asarray": "cast",
+    "set_data slice unsafe_view deepcopy alias positive": "move",
+    "to to_copy type type_as float double half bfloat16 long int short bool byte char "
+    "as_tensor asarray": "cast",
     "detach data": "detach",
     "pad constant_pad_nd": "pad",
     "add": "add",
@@ -47,13 +48,14 @@ _KINDS: dict[str, Kind] = {
     "max_poolNd max_poolNd_with_indices avg_poolNd adaptive_avg_poolNd adaptive_max_poolNd lp_poolNd "
     "adaptive_max_poolNd_with_indices": "pool",
     "interpolate upsample_nearestNd upsample_bilinear2d upsample_bicubic2d": "resize",
-    "batch_norm instance_norm layer_norm group_norm rms_norm": "norm",
+    "batch_norm native_batch_norm instance_norm layer_norm group_norm rms_norm": "norm",
     "softmax log_softmax special_softmax special_log_softmax": "softmax",
     "scaled_dot_product_attention": "attention",
     f"{_RNNS} {_CELLS}": "rnn",
     _DROPOUTS: "dropout",
     "rand randn randint randperm rand_like randn_like randint_like normal uniform bernoulli multinomial "
-    "poisson binomial exponential geometric cauchy log_normal random standard_gamma sample_dirichlet": "random",
+    "poisson binomial exponential geometric cauchy log_normal random "
+    "standard_gamma sample_dirichlet": "random",
 }
 KINDS = _table(_KINDS)
 
@@ -97,7 +99,8 @@ PARAMETERS = {
             "max_poolNd": "input kernel_size stride padding dilation ceil_mode",
             "avg_poolNd": "input kernel_size stride padding ceil_mode count_include_pad divisor_override",
             "adaptive_avg_poolNd adaptive_max_poolNd": "input output_size",
-            "batch_norm": "input weight bias running_mean running_var training momentum eps",
+            "batch_norm native_batch_norm": "input weight bias running_mean running_var training "
+            "momentum eps",
             "instance_norm": "input weight bias running_mean running_var use_input_stats momentum eps",
             "layer_norm": "input normalized_shape weight bias eps",
             "group_norm": "input num_groups weight bias eps",
@@ -134,6 +137,15 @@ OPERATORS = {
 ESCAPES = frozenset(
     {"item", "tolist", "numpy", "__array__", "__dlpack__", "__float__", "__int__", "__bool__", "__complex__"}
 )
-UNINITIALISED = frozenset(_names("empty empty_like new_empty empty_strided"))
+QUERIES = frozenset(
+    _names(
+        "shape size dim ndim dtype device layout numel len stride is_contiguous is_floating_point is_complex "
+        "is_nested is_cuda is_sparse is_leaf grad_fn get_requires_grad set_grad_enabled repr format"
+    )
+)
+"""Calls through which no data flows."""
+OPENED = ("multi_head_attention_forward", "gumbel_softmax")
+"""Functions that are recorded as the ops inside them."""
+UNINITIALISED = frozenset(_names("empty empty_like new_empty empty_strided empty_permuted new_empty_strided"))
 BOOKKEEPING = frozenset(_names("requires_grad retain_grad share_memory set_requires_grad"))
 """Calls that look as if they wrote to a tensor, but leave its values alone."""

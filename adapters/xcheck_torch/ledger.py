@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from xcheck.tape.data import Array, Kind, Node, Role
 from xcheck.tape.live import Recording, Step
@@ -57,6 +57,10 @@ class Entry:
     pending: Callable[[], int] | None = None
     """Records a side effect on it, which matters only if it is read again."""
 
+    def mark(self, tensor: Tensor, place: Place, grad: bool) -> None:
+        """Note the grad mode in which the tensor was made."""
+        self.no_grad = None if grad or not (tensor.is_floating_point() or tensor.is_complex()) else place
+
 
 class Ledger:
     def __init__(self) -> None:
@@ -66,6 +70,14 @@ class Ledger:
 
     def entry(self, tensor: Tensor) -> Entry | None:
         return self._entries.get(tensor)
+
+    def miss(self, what: str, place: Place) -> None:
+        self.recording.unseen.append(f"{what} at {place.lines[0]}" if place.lines else what)
+
+    def can_hold(self, tensors: Sequence[Tensor], place: Place) -> bool:
+        if odd := any(tensor.is_nested or tensor.is_quantized or tensor.is_meta for tensor in tensors):
+            self.miss("the ops on nested, quantized or meta tensors", place)
+        return not odd
 
     def are_aliases(self, first: Tensor, second: Tensor) -> bool:
         return self._writes(first) is self._writes(second)
@@ -134,9 +146,11 @@ class Ledger:
     def _adopt(self, tensor: Tensor, place: Place) -> Entry:
         """A tensor that no op returned is a constant, or an alias such as `nn.Parameter(x)` makes."""
         if tensor.grad_fn is not None:
-            self.recording.unseen.append(f"how a tensor read {at(place)} was computed from the weights")
+            self.miss("how the weights gave a tensor that is read", place)
         writes = self._writes(tensor)
         if not writes:
+            if isinstance(tensor, nn.Parameter):
+                self.miss("a parameter that the model does not register, which is read", place)
             return self.bind(tensor, self.number(tensor), place)
         entry = self.bind(tensor, self._gather(tensor, writes, None, place), place)
         if tensor.is_floating_point():
@@ -154,7 +168,7 @@ class Ledger:
     ) -> int:
         """Record that each element of `tensor` comes from the last of `writes` to its address."""
         if any(write.dtype != tensor.dtype for write in writes):
-            self.recording.unseen.append(f"a write through a view of another dtype {at(writes[-1].place)}")
+            self.miss("a write through a view of another dtype", writes[-1].place)
             return self.number(tensor)
         sizes = [self.recording.values[write.number].size for write in writes]
         addresses = torch.arange(tensor.untyped_storage().nbytes() // tensor.element_size())
@@ -183,10 +197,6 @@ class Ledger:
             return []
         storage = tensor.untyped_storage()
         return self._memories.get(storage) or self._memories.set(storage, [])
-
-
-def at(place: Place) -> str:
-    return f"at {place.lines[0]}" if place.lines else "in the model"
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:

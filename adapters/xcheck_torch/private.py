@@ -74,9 +74,10 @@ def is_compiled(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 
 
-def is_registered_op(function: object) -> bool:
-    """Whether this is one of `torch.ops`."""
-    return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+def is_custom_op(function: object) -> bool:
+    """Whether this is one of `torch.ops`, other than a single overload of PyTorch's own."""
+    is_registered = isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return is_registered and getattr(function, "namespace", None) != "aten"
 
 
 def unbatched(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:

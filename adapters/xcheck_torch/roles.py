@@ -16,6 +16,8 @@ _Named = dict[str, Any]
 
 def kind_of(op: str, named: _Named) -> Kind:
     kind = KINDS.get(op, "other")
+    if kind == "dropout" and not (named.get("training", named.get("train")) and named.get("p")):
+        return "move"
     fills = op == "setitem" and not isinstance(named["value"], Slot)
     no_operand = kind == "cast" and not isinstance(named.get("input"), Slot)
     reinterprets = op == "view" and any(

@@ -85,9 +85,21 @@ class State:
             if value.shape != (shape := tuple(tensors[name].shape)):
                 raise XcheckError(f"the PyTorch weight {name!r} has shape {shape}, not {value.shape}")
         given = {id(tensors[name]): value for name, value in weights.items()}
-        owned = [*self._held, *self.root.parameters(), *self.root.buffers()]
-        for module in self.root.modules():
-            owned += [vars(module), *vars(module).values()]
+        # The containers that a function refers to are left alone: they may be a library's registries.
+        owned = [value for value in self._held if not isinstance(value, list | dict)]
+        modules, visited = [self.root], {id(self.root)}
+        for module in modules:
+            values = list(vars(module).values())
+            lists = (
+                v.values() if isinstance(v, dict) else v for v in values if isinstance(v, list | tuple | dict)
+            )
+            values += [item for items in lists for item in items]
+            owned += [vars(module), *values]
+            # This also finds the layers in a plain list, which `modules()` misses.
+            children = {id(value): value for value in values if isinstance(value, nn.Module)}
+            modules += [child for key, child in children.items() if key not in visited]
+            visited.update(children)
+        owned += [*self.root.parameters(), *self.root.buffers()]  # TorchScript keeps its own out of sight.
         with ExitStack() as stack:
             accelerators = {t.device.index for t in tensors.values() if t.is_cuda}
             stack.enter_context(torch.random.fork_rng(sorted(accelerators)))
@@ -103,7 +115,9 @@ class State:
 def _protect(value: Any, stack: ExitStack) -> None:
     if isinstance(value, Tensor) and value.is_leaf:
         stack.callback(setattr, value, "data", value.data)
-        value.data = value.data.clone()
+        stack.callback(value.requires_grad_, value.requires_grad)
+        stack.callback(setattr, value, "grad", value.grad)
+        value.data, value.grad = value.data.clone(), None
     elif isinstance(value, torch.Generator):
         stack.callback(value.set_state, value.get_state())
     elif isinstance(value, np.random.Generator):

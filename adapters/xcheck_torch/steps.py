@@ -12,6 +12,7 @@ from torch import Tensor
 from xcheck.tape.data import Array, Kind
 from xcheck.tape.live import Mode, Step
 from xcheck_torch.calls import Call, Slot
+from xcheck_torch.private import unbatched
 from xcheck_torch.tensors import is_narrow, tensors_in, to_tensor, wide_dtype
 
 # Autograd refuses to differentiate these arguments.
@@ -35,6 +36,12 @@ def overwritten(old: Tensor, new: Tensor) -> Tensor:
     return result
 
 
+def with_written(result: Any, operands: Sequence[Tensor], written: Sequence[int]) -> list[Tensor]:
+    """A node's outputs: what the call returns, then the other operands that it writes to."""
+    results = tensors_in(result)
+    return results + [operands[at] for at in written if not any(operands[at] is r for r in results)]
+
+
 def settle(call: Call, named: dict[str, Any]) -> None:
     """Make a call independent of the dtype and strides of the tensors that it is replayed on."""
     source = named.get("input")
@@ -51,8 +58,8 @@ def settle(call: Call, named: dict[str, Any]) -> None:
 
 
 def calling(call: Call, named: dict[str, Any], kind: Kind, written: Sequence[int] = ()) -> Step:
-    """The step returns what the call does, then the operands that are `written` and not among that."""
     fixed = [*_NOT_DIFFERENTIABLE, *(["weight"] if "loss" in call.op or "entropy" in call.op else [])]
+    fixed += ["target"] if "margin" in call.op else []
     constants = [slot.operand for name in fixed if isinstance(slot := named.get(name), Slot)]
     if call.op in ("view", "view_as") and kind == "move":
         call = replace(call, function=Tensor.reshape if call.op == "view" else Tensor.reshape_as)
@@ -64,8 +71,7 @@ def calling(call: Call, named: dict[str, Any], kind: Kind, written: Sequence[int
             operands[at] = operands[at].detach().clone()
         for at in (0,) if needs_strides else written:
             operands[at] = operands[at].clone(memory_format=torch.contiguous_format)
-        results = tensors_in(call(operands, mode.wide))
-        return results + [operands[at] for at in written if not any(operands[at] is r for r in results)]
+        return with_written(call(operands, mode.wide), operands, written)
 
     return step
 
@@ -129,17 +135,24 @@ def seeded(step: Step, state: Tensor) -> Step:
     return run
 
 
-def batched(step: Step, inputs: Sequence[tuple[int, ...]], outputs: Sequence[tuple[int, ...]]) -> Step:
-    """An op inside `vmap`, given the levels at which each of its tensors is batched."""
+def batched(step: Step, operands: Sequence[Tensor], results: Sequence[Tensor]) -> Step:
+    """An op inside `vmap` is recorded on whole batches, so it is mapped again."""
+    inputs, outputs = ([unbatched(tensor)[1] for tensor in side] for side in (operands, results))
+    if not any(inputs) and not any(outputs):
+        return step
+    mapped = sorted({level for levels in inputs for level in levels}, reverse=True)
+    shapes = [unbatched(tensor)[0].shape for tensor in results]
+    # A result is also batched where only its shape came from a batch, as with `new_ones`.
+    axes = [tuple(slice(None) if level in mapped else None for level in levels) for levels in outputs]
 
-    def run(operands: Sequence[Tensor], mode: Mode) -> Sequence[Tensor]:
+    def run(batches: Sequence[Tensor], mode: Mode) -> Sequence[Tensor]:
         def function(*tensors: Tensor) -> tuple[Tensor, ...]:
             return tuple(step(tensors, mode))
 
-        for level in sorted({level for levels in inputs for level in levels}, reverse=True):
+        for level in mapped:
             dims = [tuple(0 if level in levels else None for levels in side) for side in (inputs, outputs)]
             function = torch.vmap(function, *dims)
-        return function(*operands)
+        return [y[at].expand(shape) for y, at, shape in zip(function(*batches), axes, shapes, strict=True)]
 
     return run
 

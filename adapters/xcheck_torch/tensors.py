@@ -56,6 +56,6 @@ def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
 def tensors_in(tree: Any) -> list[Tensor]:
     if isinstance(tree, Tensor):
         return [tree]
-    found: list[Tensor] = []
-    map_leaves(tree, lambda leaf: isinstance(leaf, Tensor) and found.append(leaf))
-    return found
+    found: list[Any] = []
+    map_leaves(tree, found.append)
+    return [leaf for leaf in found if isinstance(leaf, Tensor)]
