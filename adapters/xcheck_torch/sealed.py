@@ -20,7 +20,7 @@ from xcheck_torch.private import Widening, unbatched
 from xcheck_torch.tensors import map_leaves, to_array
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sealed:
     """A call as it is handed to the recorder."""
 
