@@ -13,7 +13,7 @@ from onnx import ModelProto, NodeProto, helper, inliner, numpy_helper
 from xcheck.errors import XcheckError
 from xcheck.tape.data import Array, Weight
 from xcheck_onnx.catalogue import GATES, KINDS, NOT_LEARNED, SETTINGS, is_weight_operand
-from xcheck_onnx.nodes import module_of, reads
+from xcheck_onnx.nodes import module_of, reads, unlearned
 
 _MASK = 1e8  # No learned value is this large.
 _LOADED: WeakValueDictionary[tuple[object, ...], Array] = WeakValueDictionary()
@@ -72,7 +72,7 @@ class Model:
             array.flags.writeable = False
 
     def weights(self) -> dict[str, Weight]:
-        uses = self._uses()
+        uses, fixed = self._uses(), unlearned(self.bare.graph)
         weights = {}
         for name, stored in self.tensors.items():
             value, used = widened(stored), uses[name]
@@ -86,7 +86,7 @@ class Model:
                 continue
             if used and all(_is_default(name, op, at) for op, at in used) and _is_uniform(value):
                 continue
-            is_fixed = bool(used) and all(at in NOT_LEARNED.get(op, ()) for op, at in used)
+            is_fixed = name in fixed or (bool(used) and all(at in NOT_LEARNED.get(op, ()) for op, at in used))
             is_mask = not has_role and bool((np.abs(value) >= _MASK).any())
             gates = next((GATES[op] for op, at in used if op in GATES and is_weight_operand(op, at)), "")
             weights[name] = Weight(value, not (is_fixed or is_mask), False, gates)

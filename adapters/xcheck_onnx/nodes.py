@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from xcheck.tape.data import Array
 from xcheck.tape.frames import users_lines
 
-_SCOPES = "pkg.torch.onnx.name_scopes"
 _SMALL = 16
 # ONNX Runtime also has this op in opsets older than the standard's.
 _UNLISTED: dict[str, dict[str, Any]] = {"LayerNormalization": {"axis": -1, "epsilon": 1e-5}}
@@ -104,11 +103,29 @@ def _plain(value: Any) -> Any:
 
 def module_of(node: NodeProto) -> str:
     """The module's path, as PyTorch's exporter notes it."""
-    scopes = next((entry.value for entry in node.metadata_props if entry.key == _SCOPES), "[]")
+    scopes = _notes(node).get("pkg.torch.onnx.name_scopes", "[]")
     try:
         return str(ast.literal_eval(scopes)[-2])
     except (ValueError, SyntaxError, LookupError, TypeError):
         return ""
+
+
+def unlearned(graph: GraphProto) -> set[str]:
+    """The tensors that PyTorch's exporter notes as buffers, or as folded from no parameter."""
+    signature = _notes(graph).get("pkg.torch.export.ExportedProgram.graph_signature", "")
+    parameters = set(re.findall(r"PARAMETER target='(.+?)'", signature))
+    names = set()
+    for value in graph.value_info if signature else ():
+        notes = _notes(value)
+        sources = re.findall(r"'(.+?)'", notes.get("pkg.onnxscript.optimizer.folded_from", ""))
+        kind = notes.get("pkg.torch.export.graph_signature.InputSpec.kind")
+        if kind in ("BUFFER", "CONSTANT_TENSOR") or (sources and parameters.isdisjoint(sources)):
+            names.add(value.name)
+    return names
+
+
+def _notes(owner: NodeProto | GraphProto | ValueInfoProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in owner.metadata_props}
 
 
 def path_of(node: NodeProto) -> str:
@@ -125,7 +142,7 @@ def path_of(node: NodeProto) -> str:
 
 
 def lines_of(node: NodeProto) -> tuple[str, ...]:
-    notes = {entry.key: entry.value for entry in node.metadata_props}
+    notes = _notes(node)
     if "xcheck.line" in notes:
         return (notes["xcheck.line"],)
     frames = re.findall(r'File "(.+?)", line (\d+)', notes.get("pkg.torch.onnx.stack_trace", ""))[::-1]

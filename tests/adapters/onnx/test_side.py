@@ -132,6 +132,17 @@ def test_weights_that_an_exporter_merged_or_invented_by_module():
     assert list(side.weights()) == ["bn.weight", "bn.bias", "bn.running_var", "bn.running_mean"]
 
 
+def test_what_the_exporter_notes_as_no_parameter():
+    folded, kind = "pkg.onnxscript.optimizer.folded_from", "pkg.torch.export.graph_signature.InputSpec.kind"
+    notes = {"rows": {folded: "['pos', 'val_0']"}, "cos": {folded: "['arange']"}, "mean": {kind: "BUFFER"}}
+    proto = model("(float[2] x) => (y) { y = Sum(x, rows, cos, mean) }", **dict.fromkeys(notes, normal(2)))
+    signature = {"pkg.torch.export.ExportedProgram.graph_signature": "p_pos: PARAMETER target='pos'"}
+    helper.set_metadata_props(proto.graph, signature)
+    for name, note in notes.items():
+        helper.set_metadata_props(proto.graph.value_info.add(name=name), note)
+    assert [name for name, weight in runtime.side(proto).weights().items() if weight.parameter] == ["rows"]
+
+
 def test_paths_and_lines():
     proto = model("(float[2] x) => (y) { a = Neg(x) b = Neg(a) c = Neg(b) y = Neg(c) }")
     scoped, traced, written, _ = proto.graph.node
