@@ -13,7 +13,6 @@ Shape: TypeAlias = tuple[int, ...]
 Kind: TypeAlias = Literal[
     "move",  # copies elements without arithmetic: identity, reshape, transpose, slice, concat, gather
     "cast",
-    "shape",  # reads only the shape or dtype of its first input, as `zeros_like` does
     "detach",  # the same values, without a gradient
     "pad",
     "add",
@@ -103,7 +102,10 @@ class Failure:
 
 @dataclass(frozen=True)
 class Tape:
-    """A tensor that is neither an input, a weight nor a node's output is a constant."""
+    """A tensor that is neither an input, a weight nor a node's output is a constant.
+
+    So is what reads only a shape, as `zeros_like` does.
+    """
 
     nodes: tuple[Node, ...]
     values: tuple[Array, ...]

@@ -117,7 +117,9 @@ class Replayer(ABC):
             for at in replay.nodes:
                 node = recording.nodes[at]
                 known |= {tensor: load(tensor) for tensor in node.inputs if tensor not in known}
-                results = recording.steps[at]([known[tensor] for tensor in node.inputs], mode)
+                results: Sequence[Any] = [known[tensor] for tensor in node.inputs]
+                if not (replay.attached and node.kind == "detach"):
+                    results = recording.steps[at](results, mode)
                 for tensor, result in zip(node.outputs, results, strict=True):
                     if tensor not in replay.feeds:
                         known[tensor] = result

@@ -48,6 +48,8 @@ class Replay:
     cotangents: tuple[Array, ...] = ()
     """One for each output, when `wrt` is given."""
     wrt: tuple[int, ...] = ()
+    attached: bool = False
+    """Let gradients through the `detach` nodes."""
 
 
 @dataclass(frozen=True)

@@ -1,34 +1,17 @@
 """From the user's objects to sides and inputs, in whichever process holds them."""
 
 import inspect
-import linecache
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from xcheck.errors import XcheckError
+from xcheck.errors import Raised, XcheckError
 from xcheck.frameworks import runtime
-from xcheck.tape.data import Failure
 from xcheck.tape.frames import call_users, failure_of
 from xcheck.tape.protocol import Inputs, Side
 from xcheck.workers.signs import framework_of, imported_frameworks
-
-
-class Raised(XcheckError):
-    """The user's code raised. Its frames are kept as data, since the exception may not pickle."""
-
-    def __init__(self, who: str, failure: Failure) -> None:
-        super().__init__(who, failure)
-        self.who, self.failure = who, failure
-
-    def __str__(self) -> str:
-        rows = [f"{self.who} raised {self.failure.message}"]
-        for place in reversed(self.failure.lines):
-            file, _, line = place.rpartition(":")
-            rows.append(f"  {place}   {linecache.getline(file, int(line)).strip()}")
-        return "\n".join(rows)
 
 
 @contextmanager

@@ -7,8 +7,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, Self, cast
@@ -16,9 +16,9 @@ from typing import Any, Self, cast
 from xcheck.case.data import Source
 from xcheck.errors import XcheckError
 from xcheck.frameworks import require
-from xcheck.tape.data import Array, Tape, Weight
-from xcheck.tape.protocol import About, Inputs, Replay, Replayed
+from xcheck.tape.protocol import Side
 from xcheck.workers.channel import Channel
+from xcheck.workers.proxy import Proxy
 
 TIMEOUT = 600.0
 _LOG_TAIL = 12
@@ -65,10 +65,10 @@ class Worker:
             raise error
         return result
 
-    def open(self, who: str, source: Source | tuple[str, str]) -> "RemoteSide":
+    def open(self, who: str, source: Source | tuple[str, str]) -> Side:
         key = next(self._keys)
         self.ask("open", key, who, source)
-        return RemoteSide(self, key)
+        return Proxy(partial(self.ask, "call", key))
 
     def close(self) -> None:
         if self._process.stdin and not self._process.stdin.closed:
@@ -95,32 +95,6 @@ class Worker:
         self.failure = error
         self.close()
         return error
-
-
-class RemoteSide:
-    def __init__(self, worker: Worker, key: int) -> None:
-        self._worker, self._key = worker, key
-
-    def _call(self, method: str, *args: Any) -> Any:
-        return self._worker.ask("call", self._key, method, *args)
-
-    def about(self) -> About:
-        return cast(About, self._call("about"))
-
-    def weights(self) -> dict[str, Weight]:
-        return cast(dict[str, Weight], self._call("weights"))
-
-    def run(self, inputs: Inputs, weights: Mapping[str, Array]) -> dict[str, Array]:
-        return cast(dict[str, Array], self._call("run", inputs, weights))
-
-    def record(self, inputs: Inputs, weights: Mapping[str, Array]) -> Tape:
-        return cast(Tape, self._call("record", inputs, weights))
-
-    def replay(self, replays: Sequence[Replay]) -> list[Replayed]:
-        return cast(list[Replayed], self._call("replay", replays))
-
-    def export(self, weights: Mapping[str, Array], path: Path) -> str:
-        return cast(str, self._call("export", weights, path))
 
 
 class Pool:

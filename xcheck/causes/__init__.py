@@ -1,0 +1,1 @@
+"""Why two sides differ. Each cause is one unit: its explanation, its trial and its fix."""

@@ -1,0 +1,1 @@
+"""Weights, alignment and verdicts, on tapes alone."""

@@ -1,0 +1,205 @@
+"""Rounding or fault: float64 twins are compared in units of measured float32 rounding."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from xcheck.engine.graph import Graph
+from xcheck.engine.measure import (
+    CHAOTIC,
+    FAINT,
+    FAULT_SCORE,
+    ROUNDING_CREDIT,
+    UNIT,
+    distance,
+    is_broken,
+    norm,
+    ratio,
+    relative,
+)
+from xcheck.engine.probes import LARGE, REAL, SHRUNK, SMALL, Probe
+from xcheck.engine.segments import has_attention, is_affine
+from xcheck.engine.trials import OUTPUT, Request, Result, Trials
+from xcheck.tape.data import Array, is_float
+
+_FEW = 16  # With fewer elements, measured rounding is often small by luck.
+_INEXACT = 8.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: Literal["agrees", "differs", "float32", "broken", "unreplayable", "skipped"]
+    """`float32`: the twins agree and the float32 results do not. `broken`: NaN or infinity appears."""
+    quantity: str = OUTPUT
+    probe: Probe = REAL
+    error: float = 0.0
+    rounding: float = UNIT
+    culprits: tuple[str, ...] = ()
+    """For `float32` and `broken`: 'reference', 'port' or both."""
+    words: str = ""
+    lacks_gradients: bool = False
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.quantity != OUTPUT
+
+
+def judge(trials: Trials, probes: list[Probe] | None = None) -> Outcome:
+    """The first thing that differs: outputs before gradients, the real input before the probes."""
+    pair, segment = trials.pair, trials.segment
+    recorded = pair.reference.graph.values[segment.output.reference]
+    if any(map(is_broken, trials.inputs(REAL))):
+        return Outcome("skipped")
+    if not is_broken(recorded) and _is_identical(trials):
+        return Outcome("agrees")
+    probes = probes or probes_for(trials)
+    fits = pair.port.graph.values[segment.output.port].shape == segment.output.layout.port
+    wide = [Request(probe, gradients=fits and probe.has_gradients) for probe in probes]
+    (_, narrow), *twins = trials.run(Request(wide=False), *wide)
+    if narrow.output is None:
+        return Outcome("unreplayable", words=str(narrow.error))
+    if culprits := _named(is_broken(recorded), is_broken(narrow.output)):
+        return Outcome("broken", culprits=culprits, error=relative(recorded, narrow.output))
+    if error := twins[0][0].error or twins[0][1].error:
+        return Outcome("unreplayable", error=relative(recorded, narrow.output), words=error)
+    worst = 0.0
+    for is_gradient in (False, True):
+        for request, (theirs, ours) in zip(wide, twins, strict=True):
+            names = [name for name in theirs.gradients if name in ours.gradients] if is_gradient else [OUTPUT]
+            for name in names if theirs.output is not None and ours.output is not None else ():
+                outcome = _score(trials, request.probe, name, theirs, ours)
+                if outcome.state != "agrees":
+                    return outcome
+                worst = max(worst, outcome.error)
+        if not is_gradient and (gap := relative(recorded, narrow.output)) > ROUNDING_CREDIT:
+            own = [
+                relative(_part(twin, OUTPUT), got)
+                for twin, got in zip(twins[0], (recorded, narrow.output), strict=True)
+            ]
+            culprits = _named(*(error > max(own) / 30 for error in own))
+            return Outcome("float32", error=gap, rounding=max(min(own), UNIT), culprits=culprits)
+    is_constant = not segment.inputs and not (pair.has_gradients and trials.shared_parameters[0])
+    has_gradients = all(twin.gradients for twin in twins[0]) or is_constant or not is_float(recorded)
+    return Outcome("agrees", error=worst, lacks_gradients=pair.has_gradients and not has_gradients)
+
+
+def probes_for(trials: Trials) -> list[Probe]:
+    pair, segment = trials.pair, trials.segment
+    sides = (pair.reference.graph, segment.reference), (pair.port.graph, segment.port)
+    output = pair.reference.graph.values[segment.output.reference]
+    if not (segment.inputs and segment.is_closed and is_float(output)) or all(is_affine(*s) for s in sides):
+        return [REAL]
+    probes = [REAL, SMALL]
+    if any(graph.has_kernel(graph.nodes[at]) for graph, nodes in sides for at in nodes):
+        theirs, ours = trials.weights
+        if all(map(pair.is_same, ours)) and all(name in pair.map.origins for name in theirs):
+            probes.append(SHRUNK)
+    # Scores this large would outweigh a mask's fill value.
+    is_masked = any(has_attention(*side) or _has_kind(*side, "opaque", "rnn") for side in sides)
+    return probes if is_masked else [*probes, LARGE]
+
+
+def noise_floor(trials: Trials, value: Array, *, exact: bool) -> float:
+    """The least rounding to allow for a tensor, whatever was measured."""
+    pair, segment = trials.pair, trials.segment
+    tables = max(
+        _table_length(pair.reference.graph, segment.reference), _table_length(pair.port.graph, segment.port)
+    )
+    factor = max(1.0 if exact else _INEXACT, 4.0 if value.size < _FEW else 1.0, tables / 8)
+    return min(factor * UNIT, ROUNDING_CREDIT / FAULT_SCORE) * norm(value)
+
+
+def _score(trials: Trials, probe: Probe, name: str, theirs: Result, ours: Result) -> Outcome:
+    expected, actual = _part(theirs, name), _part(ours, name)
+    gap, size = distance(expected, actual), norm(expected)
+    if name != OUTPUT:  # A gradient that is truly zero is all rounding.
+        size = max(size, 1e-6 * max(norm(trials.cotangent), *map(norm, theirs.gradients.values())))
+    if gap <= FAULT_SCORE * UNIT * size or (
+        name != OUTPUT and gap > 0 and is_broken(expected) and is_broken(actual)
+    ):
+        return Outcome("agrees", error=ratio(gap, size) if gap < math.inf else 0.0)
+    noise = max(noise_floor(trials, expected, exact=theirs.exact and ours.exact), UNIT * size)
+    [narrow] = trials.run(Request(probe, wide=False, gradients=name != OUTPUT))
+    for twin, result in zip((theirs, ours), narrow, strict=True):
+        if result.output is None or (name != OUTPUT and name not in result.gradients):
+            continue
+        if probe is not REAL and not relative(_part(twin, OUTPUT), result.output) < CHAOTIC:
+            return Outcome("agrees")
+        if (own := distance(_part(twin, name), _part(result, name))) < math.inf:
+            noise = max(noise, own)
+    if FAULT_SCORE * noise < gap < FAINT * 10 * size:
+        noise = max(noise, min(_roughness(trials, probe, name), FAINT * size))
+    state: Literal["agrees", "differs"] = "differs" if gap > FAULT_SCORE * noise else "agrees"
+    return Outcome(state, name, probe, ratio(gap, size), ratio(noise, size))
+
+
+def _roughness(trials: Trials, probe: Probe, name: str) -> float:
+    """A twin with a hidden float32 step is not smooth over a few float32 units."""
+    request = Request(probe, gradients=name != OUTPUT)
+    draw = np.random.default_rng(2).uniform
+    steps = [x * (2.0**-22 * draw(-1, 1, x.shape)) for x in trials.inputs(probe)]
+    moved = [
+        [x + sign * step for x, step in zip(trials.inputs(probe), steps, strict=True)] for sign in (1, -1, 0)
+    ]
+    found = [0.0]
+    for results in zip(*trials.run_on([(request, inputs) for inputs in moved]), strict=True):
+        if all(
+            result.output is not None and (name == OUTPUT or name in result.gradients) for result in results
+        ):
+            up, down, middle = (_part(result, name) for result in results)
+            found.append(distance(up + down, 2 * middle) / math.sqrt(6))
+    return max(found)
+
+
+def _part(result: Result, name: str) -> Array:
+    assert result.output is not None
+    return result.output if name == OUTPUT else result.gradients[name]
+
+
+def _named(reference: bool, port: bool) -> tuple[str, ...]:
+    return ("reference",) * reference + ("port",) * port
+
+
+def _has_kind(graph: Graph, nodes: tuple[int, ...], *kinds: str) -> bool:
+    return any(graph.nodes[at].kind in kinds for at in nodes)
+
+
+def _table_length(graph: Graph, nodes: tuple[int, ...]) -> int:
+    """A stored table of sines has no twin, and its float32 error grows with the position."""
+    lengths = [0]
+    for at in filter(graph.computes, nodes):
+        for tensor in graph.nodes[at].inputs:
+            value = graph.values[tensor]
+            if tensor not in graph.data and is_float(value) and value.squeeze().ndim > 1 and value.max() == 1:
+                lengths += [max(value.shape)] if -1 <= value.min() < 0 else []
+    return max(lengths)
+
+
+def _is_identical(trials: Trials) -> bool:
+    """The same ops with the same arguments and weights, in the same runtime."""
+    pair, segment = trials.pair, trials.segment
+    theirs, ours = pair.reference.graph, pair.port.graph
+    runtimes = {
+        (run.about.framework, run.about.version, run.about.device) for run in (pair.reference, pair.port)
+    }
+    links = (*segment.inputs, segment.output)
+    if len(runtimes) > 1 or len(segment.reference) != len(segment.port) or not segment.is_closed:
+        return False
+    if not all(link.layout.is_same for link in links):
+        return False
+    same = {link.reference: link.port for link in segment.inputs}
+    for first, second in zip(segment.reference, segment.port, strict=True):
+        a, b = theirs.nodes[first], ours.nodes[second]
+        described = [(n.op, n.kind, {**n.args, "name": ""}, len(n.inputs), len(n.outputs)) for n in (a, b)]
+        if not (a.complete and b.complete and described[0] == described[1]):
+            return False
+        for x, y in zip(a.inputs, b.inputs, strict=True):
+            if x in same:
+                if same[x] != y:
+                    return False
+            elif y in same.values() or theirs.values[x].dtype != ours.values[y].dtype or not np.array_equal(theirs.values[x], ours.values[y]):
+                return False
+        same.update(zip(a.outputs, b.outputs, strict=True))
+    return same.get(segment.output.reference) == segment.output.port

@@ -1,0 +1,201 @@
+"""Comparing two models of which nothing is known in advance."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from xcheck.causes.registry import Diagnosis
+from xcheck.causes.weights import NOT_LOADED
+from xcheck.engine import edges
+from xcheck.engine.alignment import Alignment
+from xcheck.engine.edges import Images
+from xcheck.engine.failures import last_link, raised_finding
+from xcheck.engine.findings import Tally
+from xcheck.engine.links import MATCH, Link
+from xcheck.engine.measure import FAINT, relative
+from xcheck.engine.pair import Pair
+from xcheck.engine.runs import Run, both
+from xcheck.engine.segments import Cutter
+from xcheck.engine.settling import Judged
+from xcheck.engine.verdict import listed, tell
+from xcheck.errors import Raised, XcheckError
+from xcheck.tape.data import Array
+from xcheck.tape.protocol import Inputs, Side
+from xcheck.tape.trees import input_arrays
+from xcheck.weights import checks, names
+from xcheck.weights.choosing import better_picks
+from xcheck.weights.pairing import Pairing, Rules, contradictions, same_elements
+from xcheck.weights.perturbing import constant_weights, perturbed
+from xcheck.weights.uses import Uses
+
+_MOST_RESTARTS = 16
+
+
+@dataclass(frozen=True)
+class Options:
+    copy: bool = False
+    pinned: Mapping[str, str] = field(default_factory=dict)
+    layouts: tuple[str | None, str | None] = (None, None)
+    is_remote: bool = False
+
+
+class Comparison:
+    """After `run`, `pair`, `pairing` and `outputs` describe the last attempt, and `tally` its result."""
+
+    def __init__(
+        self, sides: tuple[Side, Side], inputs: Inputs, options: Options, given: Mapping[str, Array]
+    ) -> None:
+        """`given` replaces weights of the reference."""
+        self.options, self.given, self.tally = options, given, Tally()
+        self.is_copied = options.copy
+        inputs = edges.checked(inputs, self.tally)
+        self.images = Images.between((sides[0].about(), sides[1].about()), options.layouts, inputs)
+        self.reference, self.port = both(
+            lambda: Run.of("reference", sides[0], inputs, given, options.is_remote),
+            lambda: self._record_port(sides[1], inputs),
+            at_once=options.is_remote,
+        )
+        for run in (self.reference, self.port):
+            self._check_set_up(run)
+        self.outputs = edges.output_names(self.reference, self.port, self.tally)
+        self.rules = Rules(options.pinned, by_value=not options.copy)
+        self._pair({})
+
+    def run(self) -> Tally:
+        tally = self.tally
+        if not self.is_copied and self._is_unloaded():
+            fix = "load the converted weights in the port, or give `weights: copy` to check only the code"
+            diagnosis = Diagnosis(summary="none of the port's weights are the reference's", fix=fix)
+            first = self.pairing.pairs[0][0].name
+            tally.findings.append((checks.weight_finding(self.port, first, NOT_LOADED, diagnosis), None))
+            tally.notes.append("the reference's weights were copied into the port for the rest of the check")
+            self.is_copied, self.rules = True, replace(self.rules, by_value=False)
+            self._pair({})
+        judged = self._judge_copy() if self.is_copied else self._judge_kept()
+        lone = checks.missing(judged, copied=self.is_copied)
+        tally.findings += [(finding, segment) for segment, found in lone.items() for finding in found]
+        tell(judged, self._declared, tally, lone)
+        if self.port.graph.tape.failure:
+            tally.findings.append((raised_finding(self.port), None))
+        return tally
+
+    def _record_port(self, side: Side, inputs: Inputs) -> Run:
+        def record(images: Images) -> Run:
+            return Run.of("port", side, images.for_port(inputs), {}, self.options.is_remote)
+
+        port = record(self.images)
+        moved = [name for name, x in input_arrays(inputs).items() if not self.images.of(x).is_same]
+        if moved and port.graph.tape.failure and not any(self.options.layouts):
+            # Some models take images as their framework usually does not.
+            if not (plain := record(Images())).graph.tape.failure:
+                self.images = Images()
+                return plain
+            port = record(self.images)
+        if moved:
+            order = "first" if self.images.to_first else "last"
+            self.tally.notes.append(f"the port was given input {listed(moved)} channels-{order}")
+        return port
+
+    def _check_set_up(self, run: Run) -> None:
+        graph = run.graph
+        if (failure := graph.tape.failure) and (run is self.reference or not graph.live):
+            raise Raised(f"the {run.name}", failure)
+        if narrow := [graph.tape.narrow[t] for t in graph.tape.weights.values() if t in graph.tape.narrow]:
+            raise XcheckError(f"the {run.name} holds {narrow[0]} weights\nhelp: convert the model to float32")
+        draws = [graph.nodes[at] for at in graph.live if graph.nodes[at].kind in ("random", "dropout")]
+        if run.about.training:
+            self.tally.warnings.append(f"the {run.name} was left in training mode")
+        elif draws:
+            place = next(iter(draws[0].lines), draws[0].path)
+            self.tally.warnings.append(
+                f"the {run.name} does not repeat itself: it draws random numbers at {place}"
+            )
+        for name in self.options.pinned if run is self.port else self.options.pinned.values():
+            if not any(names.is_within(weight, name) for weight in run.own):
+                raise XcheckError(
+                    f"`map` names {name}, which the {run.name} lacks\nhelp: it has {listed(run.own)}"
+                )
+
+    def _pair(self, picks: Mapping[str, int]) -> None:
+        self.pairing = Pairing(Uses(self.reference), Uses(self.port), self.rules, picks)
+        self.pair = Pair(self.reference, self.port, self.pairing.map)
+
+    def _is_unloaded(self) -> bool:
+        pairs = self.pairing.pairs
+        if not pairs or any(same_elements(ours.value, theirs.value) for ours, theirs in pairs):
+            return False
+        if len(constant_weights(self.pairing)) == len(self.reference.own):
+            return False
+        links = self._output_links(self.port.graph.values.__getitem__)
+        values = self.reference.graph.values, self.port.graph.values
+        gaps = [relative(values[0][k.reference], k.layout.to_reference(values[1][k.port])) for k in links]
+        return not gaps or min(gaps) > 1e3 * FAINT
+
+    def _judge_kept(self) -> Judged:
+        judged = self._judge()
+        findings, repairs = checks.misloaded(judged)
+        self.tally.findings += [(finding, None) for finding in findings]
+        if repairs:
+            self.port = self.port.with_weights(repairs)
+            self._pair({})
+            judged = self._judge()
+        if constant := constant_weights(self.pairing):
+            self.tally.notes.append(
+                f"the test is weak: {listed(constant)} still hold their initial constants"
+            )
+        if self.pair.has_gradients:
+            used = self.port.graph.weights_of(self.port.graph.live)
+            if own := [
+                name for name in used if self.port.own[name].trainable and not self.pair.is_same(name)
+            ]:
+                self.tally.not_compared.append(
+                    f"gradients for {listed(own)}, which hold other values in the port"
+                )
+        return judged
+
+    def _judge_copy(self) -> Judged:
+        varied = {**perturbed(self.pairing), **self.reference.given}
+        picks: Mapping[str, int] = {}
+        for _ in range(_MOST_RESTARTS):
+            moves = self.pairing.map
+            values = {name: varied.get(name, weight.value) for name, weight in self.reference.own.items()}
+            given = {
+                n: moves.value(n, values.__getitem__).astype(self.port.own[n].value.dtype, copy=False)
+                for n in moves.targets
+            }
+            is_fresh = varied.keys() == self.reference.given.keys()
+            self.reference, self.port = both(
+                lambda: self.reference if is_fresh else self.reference.with_weights(varied),  # noqa: B023
+                lambda: self.port.with_weights(given) if given else self.port,  # noqa: B023
+                at_once=self.options.is_remote,
+            )
+            self._pair(picks)
+            self.pair.map = moves  # The same, and already worked out.
+            judged = self._judge()
+            if (better := better_picks(judged, self.pairing)) is None:
+                break
+            self._pair(picks := better)
+        for ours, theirs in contradictions(self.pairing.pairs):
+            self.tally.doubts.append(f"the sides agree only if the port's {ours} is the reference's {theirs}")
+        return judged
+
+    def _output_links(self, value: Callable[[int], Array]) -> list[Link]:
+        return [
+            edges.output_link(self.reference, self.port, names, self.images, value)
+            for names in self.outputs.items()
+        ]
+
+    def _judge(self) -> Judged:
+        reference, port = self.reference.graph, self.port.graph
+        starts = edges.input_links(self.reference, self.port, self.images)
+        alignment = Alignment(reference, dict(enumerate(reference.values)), self.port, starts, MATCH)
+        alignment.match({tensor: port.values[tensor] for tensor in port.made_by(port.live)})
+        alignment.sweep([port.tape.outputs[name] for name in self.outputs.values()], self.pairing.anchors)
+        self._declared = self._output_links(alignment.value)
+        links = list(alignment.links)
+        for link in self._declared:
+            same = [at for at, k in enumerate(links) if (k.reference, k.port) == (link.reference, link.port)]
+            at = same[0] if same and links[same[0]].how != "input" else len(links)
+            links[at : at + 1] = [link]
+        if port.tape.failure and (last := last_link(self.pair, links)):
+            links.append(last)
+        return Judged(self.pair, Cutter(reference, port, links))

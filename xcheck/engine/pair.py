@@ -1,0 +1,53 @@
+"""Two recorded sides, and what ties their weights together."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from xcheck.engine.runs import Run, both
+from xcheck.tape.data import Array
+from xcheck.tape.protocol import Replay, Replayed
+from xcheck.weights.mapping import WeightMap
+from xcheck.weights.uses import Uses
+
+
+class Pair:
+    def __init__(self, reference: Run, port: Run, weights: WeightMap) -> None:
+        self.reference, self.port, self.map = reference, port, weights
+        self._same: dict[str, bool] = {}
+
+    @cached_property
+    def uses(self) -> tuple[Uses, Uses]:
+        return Uses(self.reference), Uses(self.port)
+
+    @property
+    def has_gradients(self) -> bool:
+        return self.reference.about.gradients and self.port.about.gradients
+
+    def mapped(self, name: str) -> Array:
+        """What the reference's weights make of one of the port's."""
+        return self.map.value(name, self.reference.weight).astype(self.port.own[name].value.dtype, copy=False)
+
+    def is_same(self, name: str) -> bool:
+        """Whether the port's weight holds the reference's values."""
+        if name not in self._same:
+            self._same[name] = name in self.map.targets and (
+                name in self.port.given or np.allclose(self.port.weight(name), self.mapped(name), 2e-7, 0)
+            )
+        return self._same[name]
+
+    def replay(
+        self, reference: Mapping[object, Replay], port: Sequence[Replay]
+    ) -> tuple[list[Replayed], list[Replayed]]:
+        """The reference's replays come with keys, under which its run may keep them."""
+
+        def remembered() -> list[Replayed]:
+            memo = {} if self.reference.memo is None else self.reference.memo
+            if missing := [key for key in reference if key not in memo]:
+                memo.update(
+                    zip(missing, self.reference.side.replay([reference[k] for k in missing]), strict=True)
+                )
+            return [memo[key] for key in reference]
+
+        return both(remembered, lambda: self.port.side.replay(port), at_once=self.port.is_remote)

@@ -1,0 +1,82 @@
+"""Where a fault is: in the source, and within the tensor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+from xcheck.engine.graph import Graph
+from xcheck.tape.data import Array
+
+_MOST_LINES = 8
+
+
+@dataclass(frozen=True)
+class Place:
+    tensor: str
+    lines: tuple[str, ...]
+    ops: str
+    """The arithmetic of the region, in the framework's words."""
+
+
+def place_of(graph: Graph, nodes: Sequence[int], tensor: int, chosen: int | None = None) -> Place:
+    """The last op that computes; a region that only passes a tensor on is found at the op that reads it."""
+    computing = [at for at in nodes if graph.computes(at)]
+    moving = [at for at in nodes if not graph.data.isdisjoint(graph.nodes[at].outputs)]
+    around = [
+        *graph.readers.get(tensor, ())[-1:],
+        *([graph.producer[tensor]] if tensor in graph.producer else []),
+    ]
+    involved = (computing or moving)[::-1] or around
+    if chosen is not None:
+        involved = [chosen, *involved]
+    if not involved:
+        return Place("the output", (), "nothing")
+    first = graph.nodes[involved[0]]
+    others = [
+        graph.nodes[at].lines[:1] for at in sorted(involved[1:], key=lambda at: at not in computing[:1])
+    ]
+    lines = [
+        *first.lines[:1],
+        *([first.built] if first.built else []),
+        *(line for one in others for line in one),
+    ]
+    names = [graph.nodes[at].op for at in computing or moving]
+    ops = ", ".join(names if len(names) <= 6 else [*names[:3], "...", *names[-2:]]) or "nothing"
+    return Place(first.path or first.op, tuple(dict.fromkeys([*lines, *first.lines[1:2]]))[:_MOST_LINES], ops)
+
+
+def where_in(expected: Array, actual: Array) -> str | None:
+    """The part of the tensor that holds the error, if the rest agrees."""
+    if expected.shape != actual.shape:
+        return f"the shape is {actual.shape} for {expected.shape}"
+    with np.errstate(all="ignore"):
+        error = np.nan_to_num(np.abs(actual.astype(np.float64) - expected), nan=0.0)
+    error[np.isnan(actual) != np.isnan(expected)] = np.finfo(np.float64).max
+    wrong = error > 1e-5 * error.max(initial=0)
+    if not wrong.any():
+        return None
+    found = []
+    for axis, size in enumerate(wrong.shape):
+        hit = np.flatnonzero(np.moveaxis(wrong, axis, 0).reshape(size, -1).any(axis=1))
+        if len(hit) == 1 < size:
+            found.append(f"index {hit[0]} of axis {axis}")
+        elif len(hit) < size and hit[-1] - hit[0] + 1 == len(hit):
+            found.append(f"indices {hit[0]} to {hit[-1]} of axis {axis}")
+        elif len(hit) <= min(4, size // 2):
+            found.append(f"indices {', '.join(map(str, hit))} of axis {axis}")
+    words = " and ".join(found) or _borders(wrong)
+    return f"only at {words}, in the reference's shape {expected.shape}" if words else None
+
+
+def _borders(wrong: Array) -> str:
+    pairs = [axes for axes in combinations(range(1, wrong.ndim), 2) if axes[1] == axes[0] + 1]
+    for width in (1, 2, 3):
+        for axes in pairs:
+            inner = wrong[
+                tuple(slice(width, -width) if a in axes else slice(None) for a in range(wrong.ndim))
+            ]
+            if inner.size and not inner.any():
+                return f"the borders of axes {axes[0]} and {axes[1]}"
+    return ""

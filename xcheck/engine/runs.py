@@ -1,0 +1,69 @@
+"""A side together with its recording."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from xcheck.engine.graph import Graph
+from xcheck.tape.data import Array, Weight
+from xcheck.tape.protocol import About, Inputs, Replay, Replayed, Side
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+@dataclass
+class Run:
+    name: str
+    side: Side
+    about: About
+    own: Mapping[str, Weight]
+    """The weights that the model came with."""
+    inputs: Inputs
+    given: Mapping[str, Array]
+    """The weights that replaced them in this run."""
+    graph: Graph
+    is_remote: bool = False
+    memo: dict[object, Replayed] | None = None
+    """Replays kept for the next port, where one reference meets several."""
+
+    @classmethod
+    def of(cls, name: str, side: Side, inputs: Inputs, given: Mapping[str, Array], is_remote: bool) -> "Run":
+        graph = Graph(side.record(inputs, given))
+        # Asked after the recording, which builds a lazy model.
+        return cls(name, side, side.about(), side.weights(), inputs, given, graph, is_remote)
+
+    def with_weights(self, given: Mapping[str, Array]) -> "Run":
+        """Record again; this run can no longer be replayed."""
+        graph = Graph(self.side.record(self.inputs, given))
+        return Run(self.name, self.side, self.about, self.own, self.inputs, given, graph, self.is_remote)
+
+    def weight(self, name: str) -> Array:
+        return self.given[name] if name in self.given else self.own[name].value
+
+    def replay(self, replay: Replay) -> Replayed:
+        return self.side.replay([replay])[0]
+
+    @cached_property
+    def untouched(self) -> dict[str, Array]:
+        return self.side.run(self.inputs, self.given)
+
+    @cached_property
+    def twin(self) -> dict[str, Array]:
+        """The outputs of the whole model in float64; empty if it cannot run so."""
+        outputs = self.graph.tape.outputs
+        result = self.replay(Replay(self.graph.live, {}, tuple(outputs.values()), wide=True))
+        return dict(zip(outputs, result.values, strict=False))
+
+
+_threads = ThreadPoolExecutor(max_workers=16, thread_name_prefix="xcheck")
+
+
+def both(first: Callable[[], A], second: Callable[[], B], *, at_once: bool) -> tuple[A, B]:
+    """Sides in workers run side by side; the user's live objects stay on the user's thread."""
+    if not at_once:
+        return first(), second()
+    pending = _threads.submit(second)
+    return first(), pending.result()

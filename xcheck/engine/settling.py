@@ -1,0 +1,105 @@
+"""A segment that fails alone may be right in its context. These checks keep such alarms from the user."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from xcheck.engine.judge import Outcome, judge
+from xcheck.engine.links import Link
+from xcheck.engine.pair import Pair
+from xcheck.engine.probes import JITTERED, REAL
+from xcheck.engine.segments import Cutter, Segment, is_affine
+from xcheck.engine.trials import Trials
+
+_REACH = 3
+_VANISHED = 1e-2
+
+
+@dataclass
+class Judged:
+    """Every segment's outcome, after those checks."""
+
+    pair: Pair
+    cutter: Cutter
+    outcomes: dict[Segment, Outcome] = field(default_factory=dict)
+    ties: list[Segment] = field(default_factory=list)
+    """Their gradients differ only exactly at a kink."""
+
+    def __post_init__(self) -> None:
+        segments = self.cutter.segments()
+        self.made_by = {segment.output: segment for segment in segments}
+        self.readers: dict[Link, list[Segment]] = defaultdict(list)
+        for segment in segments:
+            self.outcomes[segment] = judge(Trials(self.pair, segment))
+            for link in segment.inputs:
+                self.readers[link].append(segment)
+        for segment in segments:
+            if self.outcomes[segment].state == "differs":
+                self._settle(segment)
+        self._drop_inherited()
+
+    def failing(self) -> dict[Segment, Outcome]:
+        return {
+            s: outcome for s, outcome in self.outcomes.items() if outcome.state not in ("agrees", "skipped")
+        }
+
+    def joined(self, first: Segment, second: Segment) -> Segment:
+        return self.cutter.cut(second.output, first.dropped | second.dropped | {first.output})
+
+    def _settle(self, segment: Segment) -> None:
+        outcome = self.outcomes[segment]
+        if (cleared := self._undone_later(segment, outcome.error, _REACH)) is not None:
+            self.outcomes |= dict.fromkeys([segment, *cleared], Outcome("agrees"))
+        elif (outcome.probe is not REAL or outcome.is_gradient) and self._is_out_of_range(segment):
+            self.outcomes[segment] = Outcome("agrees")
+        elif outcome.is_gradient and self._is_tie(segment, outcome):
+            self.outcomes[segment] = Outcome("agrees")
+            self.ties.append(segment)
+
+    def _undone_later(self, segment: Segment, error: float, reach: int) -> list[Segment] | None:
+        """The cut may have been at two tensors that only look alike. Returns the segments this clears."""
+        readers = self.readers.get(segment.output)
+        if not readers or segment.output.how == "declared" or not reach:
+            return None
+        cleared = []
+        for reader in readers:
+            longer = self.joined(segment, reader)
+            outcome = judge(Trials(self.pair, longer))
+            is_failing = self.outcomes[reader].state == "differs"
+            if outcome.state == "agrees" and (is_failing or outcome.error < _VANISHED * min(error, 1e-4)):
+                cleared.append(reader)
+            elif is_failing and (further := self._undone_later(longer, error, reach - 1)) is not None:
+                cleared += [reader, *further]
+            else:
+                return None
+        return cleared
+
+    def _is_out_of_range(self, segment: Segment) -> bool:
+        """After a sigmoid or a softmax, the probes leave the range on which the sides need to agree."""
+        graph, longer = self.pair.reference.graph, segment
+        for _ in range(_REACH):
+            makers = (self.made_by[link] for link in longer.inputs if link.how == "matched")
+            bounding = [
+                m for m in makers if not is_affine(graph, m.reference) and not graph.weights_of(m.reference)
+            ]
+            if not bounding:
+                break
+            for maker in bounding:
+                longer = self.joined(maker, longer)
+            if judge(Trials(self.pair, longer)).state == "agrees":
+                return True
+        return False
+
+    def _is_tie(self, segment: Segment, outcome: Outcome) -> bool:
+        return (
+            bool(segment.inputs)
+            and judge(Trials(self.pair, segment), [JITTERED]).state == "agrees"
+            and (outcome.error > 1e-5)
+        )
+
+    def _drop_inherited(self) -> None:
+        """A segment that had to reach back across a faulty one would only report that fault again."""
+        failing = self.failing()
+        for segment in failing:
+            inside = (self.made_by.get(link) for link in segment.dropped)
+            if any(other in failing and other is not segment for other in inside):
+                self.outcomes[segment] = Outcome("skipped")

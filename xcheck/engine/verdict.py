@@ -1,0 +1,159 @@
+"""Everything that a judged pair has to say, and the checks on the model as a whole."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
+
+from xcheck.causes import precision
+from xcheck.engine.findings import Reporter, Tally
+from xcheck.engine.judge import judge
+from xcheck.engine.links import Link
+from xcheck.engine.measure import FAINT, FAULT_SCORE, ROUNDING_CREDIT, distance, norm, ratio, relative
+from xcheck.engine.places import place_of
+from xcheck.engine.probes import REAL
+from xcheck.engine.runs import Run, both
+from xcheck.engine.segments import Cutter, Segment
+from xcheck.engine.settling import Judged
+from xcheck.engine.trials import Trials
+from xcheck.report.data import Finding
+from xcheck.tape.data import is_float
+
+_LISTED = 4
+
+
+def tell(judged: Judged, outputs: Sequence[Link], tally: Tally, explained: Collection[Segment] = ()) -> None:
+    """`explained` segments already have a finding about their weights."""
+    pair, reporter = judged.pair, Reporter(judged, tally)
+    failing = {segment: outcome for segment, outcome in judged.failing().items() if segment not in explained}
+    if (
+        failing
+        and all(outcome.is_gradient for outcome in failing.values())
+        and _gradients_agree(judged, outputs)
+    ):
+        places = listed(map(reporter.describe, failing))
+        tally.notes.append(f"gradients differ inside {places}, which cancels out in the whole model")
+        failing = {}
+    for segment, outcome in failing.items():
+        reporter.report(segment, outcome)
+    skipped = [s for s, outcome in judged.outcomes.items() if outcome.state == "skipped"]
+    tally.segments = len(judged.outcomes)
+    tally.agreeing = tally.segments - len(failing) - len(explained) - len(skipped)
+    if judged.ties:
+        places = listed(map(reporter.describe, judged.ties))
+        tally.notes.append(f"at exact ties and kinks, the frameworks choose different gradients in {places}")
+    _list_gaps(judged, reporter, tally)
+    if pair.port.graph.tape.failure is None:
+        both(lambda: pair.reference.untouched, lambda: pair.port.untouched, at_once=pair.port.is_remote)
+        for run in (pair.reference, pair.port):
+            _check_untouched(run, tally)
+    if not tally.findings and not tally.doubts:
+        _check_outputs(judged, outputs, tally)
+
+
+def rounding_of(run: Run, names: Iterable[str]) -> float | None:
+    """The relative L2 error of these outputs against float64."""
+    if run.graph.tape.failure:
+        return None
+    found = [
+        (run.twin[name], run.untouched[name]) for name in names if name in run.twin and name in run.untouched
+    ]
+    floats = [(twin, value) for twin, value in found if is_float(value)]
+    error = ratio(
+        np.hypot.reduce([0.0, *(distance(*p) for p in floats)]),
+        np.hypot.reduce([0.0, *(norm(t) for t, _ in floats)]),
+    )
+    return float(error) if floats and np.isfinite(error) else None
+
+
+def listed(items: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(items))
+    more = f" and {len(distinct) - _LISTED} more" if len(distinct) > _LISTED else ""
+    return ", ".join(distinct[:_LISTED]) + more
+
+
+def _gradients_agree(judged: Judged, outputs: Sequence[Link]) -> bool:
+    """End to end. The sides may stop one gradient at two different places."""
+    pair = judged.pair
+    starts = {link for segment in judged.outcomes for link in segment.inputs if link.how == "input"}
+    cutter = Cutter(pair.reference.graph, pair.port.graph, sorted(starts, key=lambda link: link.port))
+    whole = [judge(Trials(pair, cutter.cut(link)), [REAL]) for link in outputs]
+    least = min(outcome.error for outcome in judged.failing().values())
+    return bool(whole) and all(
+        o.state == "agrees" and not o.lacks_gradients and o.error < min(least / 100, FAINT) for o in whole
+    )
+
+
+def _list_gaps(judged: Judged, reporter: Reporter, tally: Tally) -> None:
+    pair = judged.pair
+    for run in (pair.reference, pair.port):
+        graph = run.graph
+        if not run.about.gradients:
+            tally.not_compared.append(f"gradients of {run.name}: {run.about.framework} has none")
+        tally.not_compared += [f"{run.name}: {words}" for words in graph.tape.unseen]
+        opaque = [place_of(graph, [at], -1, at) for at in graph.live if graph.nodes[at].kind == "opaque"]
+        if opaque:
+            places = listed(f"{p.tensor} ({p.lines[0]})" if p.lines else p.tensor for p in opaque)
+            tally.not_compared.append(
+                f"the inside of {places} in {run.name}: opaque, so compared at its edges"
+            )
+    agreeing = [(s, outcome) for s, outcome in judged.outcomes.items() if outcome.state == "agrees"]
+    if lacking := [reporter.describe(segment) for segment, outcome in agreeing if outcome.lacks_gradients]:
+        tally.not_compared.append(f"gradients in {listed(lacking)}: they could not be taken on both sides")
+
+
+def _check_untouched(run: Run, tally: Tally) -> None:
+    """The segments speak for the recording, which must be what the user's own call computes."""
+    graph = run.graph
+    if any(graph.nodes[at].kind in ("random", "dropout") for at in graph.live):
+        return
+    for name, tensor in graph.tape.outputs.items():
+        recorded, actual = graph.values[tensor], run.untouched.get(name)
+        gap = np.inf if actual is None else relative(recorded, actual)
+        if gap <= FAINT or (name in run.twin and gap <= 2 * FAULT_SCORE * relative(run.twin[name], recorded)):
+            continue
+        again = run.side.run(run.inputs, run.given).get(name)
+        if actual is None or again is None or relative(actual, again) > gap / 10:
+            tally.warnings.append(f"{run.name} does not repeat itself: two calls give different results")
+            tally.doubts.append(f"the recording of {run.name} is only one of its results")
+        elif gap <= ROUNDING_CREDIT:
+            tally.doubts.append(f"{run.name} as a whole is {gap:.0e} from its ops run one by one")
+        else:
+            place = place_of(graph, graph.cone([tensor]).nodes[-1:], tensor)
+            finding = Finding(
+                side=run.name,
+                phase="forward",
+                tensor=place.tensor,
+                lines=place.lines,
+                cause=precision.OPTIMISED_RUN,
+                confirmed=True,
+                fix="turn off the runtime's graph optimisation, compilation or fast path for this model",
+                summary="the optimised run gives other results than the same ops one by one: the runtime is at fault",
+                error=float(gap) if gap < np.inf else None,
+            )
+            tally.findings.append((finding, None))
+        return
+
+
+def _check_outputs(judged: Judged, outputs: Sequence[Link], tally: Tally) -> None:
+    """Segments that all agree must add up to outputs that do."""
+    reference, port = judged.pair.reference, judged.pair.port
+    for link in outputs:
+        expected = reference.graph.values[link.reference]
+        gap = relative(expected, link.layout.to_reference(port.graph.values[link.port]))
+        if np.isnan(expected).any():
+            tally.doubts.append("the outputs hold NaN on both sides")
+        elif gap > ROUNDING_CREDIT:
+            tally.doubts.append(
+                f"every segment of {port.name} agrees, but rounding grows to {gap:.0e} in the output"
+            )
+        elif gap > FAINT:
+            own = [
+                rounding_of(run, [_name(run, t)]) or 0
+                for run, t in ((reference, link.reference), (port, link.port))
+            ]
+            if gap > 2 * FAULT_SCORE * max(own):
+                tally.doubts.append(f"every segment of {port.name} agrees, but the output is {gap:.0e} apart")
+
+
+def _name(run: Run, tensor: int) -> str:
+    return next(name for name, output in run.graph.tape.outputs.items() if output == tensor)

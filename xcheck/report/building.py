@@ -1,0 +1,83 @@
+"""From what the engine found to a report: grouped, ordered, and with the user's source lines."""
+
+import linecache
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from xcheck.engine.findings import Tally
+from xcheck.engine.runs import Run
+from xcheck.report.data import PHASES, Finding, Report, SideReport, Verdict
+
+_ONE_FIX = ("train-mode",)
+
+
+def build(
+    path: str, tallies: Sequence[Tally], generated: Mapping[str, str] | None = None, **rest: Any
+) -> Report:
+    """`generated` holds the text of files that exist only in memory."""
+    found = [(at, finding) for tally in tallies for at, (finding, _) in enumerate(tally.findings)]
+    ordered = [finding for _, finding in sorted(found, key=lambda item: PHASES.index(item[1].phase))]
+    linecache.checkcache()
+    findings = tuple(_with_code(finding, generated or {}) for finding in _grouped(ordered))
+
+    def merged(name: str) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(shortened(text) for tally in tallies for text in getattr(tally, name)))
+
+    verdict: Verdict = "diverged" if findings else "inconclusive" if merged("doubts") else "equivalent"
+    return Report(
+        path=path,
+        verdict=verdict,
+        findings=findings,
+        warnings=merged("warnings"),
+        doubts=merged("doubts"),
+        notes=merged("notes"),
+        not_compared=merged("not_compared"),
+        segments=sum(tally.segments for tally in tallies),
+        agreeing=sum(tally.agreeing for tally in tallies),
+        **rest,
+    )
+
+
+def side_report(run: Run, rounding: float | None, source: str | None = None) -> SideReport:
+    about = run.about
+    return SideReport(
+        framework=about.framework,
+        version=about.version,
+        device=about.device,
+        rounding=rounding,
+        source=source,
+    )
+
+
+def shortened(text: str) -> str:
+    """Paths below the working directory are shown relative to it."""
+    return text if (here := Path.cwd()) == here.parent else text.replace(f"{here}{os.sep}", "")
+
+
+def _grouped(findings: Iterable[Finding]) -> list[Finding]:
+    """The same fault in many blocks needs one edit, so it is one finding."""
+    groups: dict[object, list[Finding]] = {}
+    for finding in findings:
+        where = finding.lines[:2] or (None if finding.cause else re.sub(r"\d+", "", finding.tensor))
+        if finding.phase == "weights":
+            where = re.sub(r"\d+", "", finding.tensor)
+        what = () if finding.cause in _ONE_FIX else (where, finding.summary)
+        groups.setdefault((finding.side, finding.phase, finding.cause, what), []).append(finding)
+    return [
+        replace(group[0], places=tuple(dict.fromkeys(f.tensor for f in group))) for group in groups.values()
+    ]
+
+
+def _with_code(finding: Finding, generated: Mapping[str, str]) -> Finding:
+    code = {}
+    for place in (*finding.lines, *finding.reference_lines):
+        file, _, line = place.rpartition(":")
+        rows = generated[file].splitlines() if file in generated else linecache.getlines(file)
+        if line.isdigit() and 0 < int(line) <= len(rows):
+            code[shortened(place)] = rows[int(line) - 1].strip()
+    lines, others = (tuple(map(shortened, places)) for places in (finding.lines, finding.reference_lines))
+    return replace(finding, lines=lines, reference_lines=others, code=code)

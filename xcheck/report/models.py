@@ -1,0 +1,36 @@
+"""The report on two models."""
+
+from typing import TYPE_CHECKING
+
+from xcheck.engine.models import Comparison
+from xcheck.engine.runs import both
+from xcheck.engine.verdict import listed, rounding_of
+from xcheck.report.building import build, side_report
+from xcheck.report.data import Report
+from xcheck.weights import listing
+
+if TYPE_CHECKING:
+    from xcheck.checks import Wishes
+
+
+def report_on(comparison: Comparison, path: str, wishes: "Wishes", labels: tuple[str, str]) -> Report:
+    tally = comparison.run()
+    pair, names = comparison.pair, comparison.outputs
+    if comparison.is_copied and not wishes.show_map and (reordered := listing.reordered(pair)):
+        tally.notes.append(
+            f"a converter must fuse, add or reorder parts of {listed(reordered)}; see --show-map"
+        )
+    if wishes.export:
+        # The reference's real weights, not the varied ones that were compared.
+        own = {name: weight.value for name, weight in pair.reference.own.items()} | dict(comparison.given)
+        weights = {name: pair.map.value(name, own.__getitem__) for name in pair.map.targets}
+        code = pair.port.side.export(weights, wishes.export.absolute())
+        tally.notes.append(f"the reference's weights were written for the port; load them with: {code}")
+    roundings = both(
+        lambda: rounding_of(pair.reference, names) if wishes.rounding else None,
+        lambda: rounding_of(pair.port, names.values()) if wishes.rounding else None,
+        at_once=pair.port.is_remote,
+    )
+    runs = zip((pair.reference, pair.port), roundings, labels, strict=True)
+    sides = {run.name: side_report(run, rounding, label) for run, rounding, label in runs}
+    return build(path, [tally], sides=sides, weight_map=listing.describe(pair) if wishes.show_map else None)

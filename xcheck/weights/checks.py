@@ -1,0 +1,122 @@
+"""Findings about weights: loaded wrongly, or present on one side only."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from xcheck.causes import weights as causes
+from xcheck.causes.registry import Diagnosis
+from xcheck.engine.measure import FAINT, relative
+from xcheck.engine.pair import Pair
+from xcheck.engine.places import place_of
+from xcheck.engine.probes import REAL
+from xcheck.engine.runs import Run
+from xcheck.engine.segments import Segment
+from xcheck.engine.settling import Judged
+from xcheck.engine.trials import Request, Trials
+from xcheck.report.data import Finding
+from xcheck.tape.data import Array
+
+
+def misloaded(judged: Judged) -> tuple[list[Finding], dict[str, Array]]:
+    """The port's own weights that make a segment diverge, and the values that they should have."""
+    pair = judged.pair
+    findings, repairs = [], dict[str, Array]()
+    for segment, outcome in judged.failing().items():
+        trials = Trials(pair, segment)
+        theirs, ours = trials.weights
+        wrong = {
+            n: pair.mapped(n)
+            for n in ours
+            if n in pair.map.targets and not pair.is_same(n) and n not in repairs
+        }
+        # Where one side has folded weights together, their values are not meant to be equal.
+        if outcome.is_gradient or not wrong or _unpaired(pair, theirs, ours):
+            continue
+        expected = pair.reference.graph.values[segment.output.reference]
+        vectors = {name: value for name, value in wrong.items() if value.ndim == 1}
+        as_is, partly, repaired = (_output(trials, {**repairs, **fed}) for fed in ({}, vectors, wrong))
+        if as_is is None or partly is None or repaired is None or relative(as_is, repaired) < FAINT / 100:
+            continue
+        if relative(as_is, partly) < FAINT / 100:  # Redundant biases, shared out in another way.
+            wrong = {name: value for name, value in wrong.items() if name not in vectors}
+        error = relative(expected, repaired)
+        confirmed = error < relative(expected, as_is) / 10
+        for name, value in wrong.items():
+            cause, diagnosis = causes.wrong_weight(
+                value, pair.port.weight(name), pair.map.sources(name), confirmed
+            )
+            finding = weight_finding(pair.port, name, cause, diagnosis)
+            source = next(iter(pair.map.sources(name)), None)
+            findings.append(
+                replace(finding, reference_tensor=source, error=relative(value, pair.port.weight(name)))
+            )
+        repairs |= wrong
+    return findings, repairs
+
+
+def missing(judged: Judged, *, copied: bool) -> dict[Segment, list[Finding]]:
+    """Parameters that only one side has, by the segment that uses them."""
+    pair, found = judged.pair, {}
+    named: set[tuple[str, str]] = set()
+    for segment, outcome in judged.outcomes.items():
+        is_failing = outcome.state == "differs" and not outcome.is_gradient
+        if not (is_failing or copied):
+            continue
+        lone = _unpaired(pair, *Trials(pair, segment).weights)
+        lone = [
+            (run, name) for run, name in lone if run.own[name].trainable and (is_failing or run is pair.port)
+        ]
+        if lone and (copied or len(lone) == 1):
+            fresh = [(run, name) for run, name in lone if (run.name, name) not in named]
+            found[segment] = [_lone_finding(pair, segment, run, name) for run, name in fresh]
+            named |= {(run.name, name) for run, name in lone}
+    return found
+
+
+def weight_finding(run: Run, name: str, cause: str, diagnosis: Diagnosis) -> Finding:
+    graph = run.graph
+    tensor = graph.tape.weights.get(name, -1)
+    users = [
+        at for at in graph.after([tensor], graph.live) if not graph.data.isdisjoint(graph.nodes[at].inputs)
+    ]
+    return Finding(
+        side=run.name,
+        phase="weights",
+        tensor=name,
+        lines=place_of(graph, users[:1], tensor).lines,
+        cause=cause,
+        confirmed=diagnosis.confirmed,
+        fix=diagnosis.fix,
+        summary=diagnosis.summary,
+    )
+
+
+def _lone_finding(pair: Pair, segment: Segment, run: Run, name: str) -> Finding:
+    shape = run.own[name].value.shape
+    if run is pair.port:
+        summary, fix = (
+            f"the reference has no parameter to match this one, of shape {shape}",
+            "remove or reshape it",
+        )
+        return weight_finding(run, name, causes.MISSING, Diagnosis(summary=summary, fix=fix, confirmed=False))
+    summary = f"the port has no parameter to match the reference's, of shape {shape}"
+    finding = weight_finding(
+        run, name, causes.MISSING, Diagnosis(summary=summary, fix="add it", confirmed=False)
+    )
+    place = place_of(pair.port.graph, segment.port, segment.output.port)
+    moved = replace(finding, reference_tensor=name, reference_lines=finding.lines)
+    return replace(moved, side=pair.port.name, tensor=place.tensor, lines=place.lines)
+
+
+def _unpaired(pair: Pair, theirs: Collection[str], ours: Collection[str]) -> list[tuple[Run, str]]:
+    lone = [(pair.port, name) for name in ours if name not in pair.map.targets]
+    lone += [(pair.reference, name) for name in theirs if name not in pair.map.origins]
+    return [(run, name) for run, name in lone if run.own[name].parameter]
+
+
+def _output(trials: Trials, weights: Mapping[str, Array]) -> Array | None:
+    port = trials.pair.port
+    _, asked = trials.replays(Request(), trials.inputs(REAL))
+    feeds = {**asked.feeds, **{port.graph.tape.weights[name]: value for name, value in weights.items()}}
+    values = port.replay(replace(asked, feeds=feeds)).values
+    return trials.segment.output.layout.to_reference(values[0]) if values else None

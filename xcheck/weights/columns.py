@@ -1,0 +1,152 @@
+"""Kernels that read one tensor may be fused, split or reordered. These are the ways to pair their columns."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations, permutations
+from typing import ClassVar
+
+import numpy as np
+
+from xcheck.tape.data import Array
+from xcheck.weights import names
+from xcheck.weights.uses import Kernel, Use
+
+_ALL_ORDERS_UP_TO = 4
+_MOST_OPTIONS = 48
+
+
+@dataclass(eq=False)
+class Columns:
+    """Some of a kernel's outputs."""
+
+    GATE_ORDERS: ClassVar[dict[int, list[tuple[int, ...]]]] = {
+        3: [(0, 1, 2), (1, 0, 2)],  # rzn, zrn
+        4: [(0, 1, 2, 3), (0, 2, 1, 3), (0, 2, 3, 1), (0, 1, 3, 2)],  # ifgo, igfo, iofg, ifog
+    }
+    kernel: Kernel
+    places: Array
+
+    @classmethod
+    def of(cls, kernel: Kernel) -> "Columns":
+        return cls(kernel, kernel.columns)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def is_beside(self, other: "Columns") -> bool:
+        return (self.kernel.upstream, self.kernel.fan_in) == (other.kernel.upstream, other.kernel.fan_in)
+
+    def regated(self, order: tuple[int, ...]) -> "Columns":
+        return Columns(self.kernel, self.places.reshape(len(order), -1)[list(order)].reshape(-1))
+
+    def positions(self, other: Kernel, rows: int) -> Array | None:
+        """As (rows, columns). Against a dense layer, option 0 of `rows` puts a convolution's channels first."""
+        if (positions := self.kernel.positions()) is None:
+            return None
+        positions = self.kernel.canonical(positions)
+        if positions.ndim > len(other.shape) and rows == 0:
+            positions = np.moveaxis(positions, -2, 0)
+        positions = positions.reshape(-1, self.kernel.width)
+        is_whole = np.array_equal(self.places, np.arange(self.kernel.width))
+        return positions if is_whole else positions[:, self.places]
+
+    def of_bias(self, bias: Use) -> Array | None:
+        positions = bias.positions()
+        return None if positions is None else positions.reshape(-1)[self.places]
+
+    def first_column(self) -> Array:
+        """Sorted, so that it is the same in any order of the rows."""
+        return np.sort(self.kernel.canonical(self.kernel.value)[..., self.places[0]], axis=None)
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    atoms: list[tuple[Columns, Columns]]
+    """The port's columns and the reference's."""
+    port_rest: list[Columns]
+    reference_rest: list[Columns]
+
+
+def arrangements(ours: Sequence[Columns], theirs: Sequence[Columns], *, by_value: bool) -> list[Arrangement]:
+    """The likeliest first; none if the widths cannot be made to fit."""
+    ours, theirs = _by_name(ours), _by_name(theirs)
+    reorders_ours = len(ours) > len(theirs)
+    found: list[Arrangement] = []
+    for order in _orders(ours if reorders_ours else theirs):
+        if option := _zipped(order, theirs) if reorders_ours else _zipped(ours, order):
+            found.append(option)
+    # Splitting a kernel that could pair whole is far less likely than pairing it whole.
+    fewest = min((len(option.atoms) + len(option.port_rest) for option in found), default=0)
+    found = [option for option in found if len(option.atoms) + len(option.port_rest) == fewest]
+    distinct = {tuple((a.kernel, b.kernel, a.places[0], b.places[0]) for a, b in o.atoms): o for o in found}
+    found = list(distinct.values())[:_MOST_OPTIONS]
+    found += _interleaved(found[0]) if found else []
+    is_named = all(names.label(columns.kernel.name) for columns in (*ours, *theirs))
+    if by_value and len(found) > 1 and not is_named:
+        found.sort(key=lambda o: -sum(np.array_equal(a.first_column(), b.first_column()) for a, b in o.atoms))
+    return found
+
+
+def _by_name(group: Sequence[Columns]) -> list[Columns]:
+    """Query, key and value in that order, however the code orders them."""
+    ranks = [names.rank(columns.kernel.name) for columns in group]
+    if None in ranks:
+        return list(group)
+    turns = [ranks[:at].count(rank) for at, rank in enumerate(ranks)]
+    return [group[at] for at in sorted(range(len(group)), key=lambda at: (turns[at], ranks[at] or 0))]
+
+
+def _orders(group: Sequence[Columns]) -> Iterator[Sequence[Columns]]:
+    if len(group) <= _ALL_ORDERS_UP_TO:
+        yield from permutations(group)
+        return
+    yield group
+    yield [*group[len(group) // 2 :], *group[: len(group) // 2]]
+    for first, second in list(combinations(range(len(group)), 2))[: 4 * _MOST_OPTIONS]:
+        swapped = list(group)
+        swapped[first], swapped[second] = group[second], group[first]
+        yield swapped
+
+
+def _zipped(ours: Sequence[Columns], theirs: Sequence[Columns]) -> Arrangement | None:
+    """Lay both rows of kernels side by side, cutting a wide kernel where narrow ones end."""
+    left, right, atoms = list(ours), list(theirs), []
+    is_exact = sum(map(len, ours)) == sum(map(len, theirs))
+    while left and right:
+        width = min(len(left[0]), len(right[0]))
+        wide = max(left[0], right[0], key=len)
+        gates = len(wide.kernel.gates)
+        is_part = wide.kernel.width % width == 0 or (gates and width % (wide.kernel.width // gates) == 0)
+        if len(wide) > width and not (is_exact or is_part):
+            return None
+        taken = []
+        for row in (left, right):
+            head = row.pop(0)
+            taken.append(Columns(head.kernel, head.places[:width]))
+            if len(head) > width:
+                row.insert(0, Columns(head.kernel, head.places[width:]))
+        atoms.append((taken[0], taken[1]))
+    return Arrangement(atoms, left, right)
+
+
+def _interleaved(option: Arrangement) -> list[Arrangement]:
+    """One fused kernel may hold its parts head by head: q, k, v of the first head, then of the second."""
+    count, width = len(option.atoms), len(option.atoms[0][0])
+    found = []
+    for side in (0, 1):
+        fused = option.atoms[0][side].kernel
+        if (
+            count < 2
+            or fused.gates
+            or any(a[side].kernel is not fused or len(a[0]) != width for a in option.atoms)
+        ):
+            continue
+        places = np.concatenate([atom[side].places for atom in option.atoms])
+        for heads in (heads for heads in range(2, width + 1) if width % heads == 0):
+            parts = [
+                Columns(fused, part.reshape(-1)) for part in places.reshape(heads, count, -1).swapaxes(0, 1)
+            ]
+            pairs = zip(option.atoms, parts, strict=True)
+            atoms = [(part, atom[1]) if side == 0 else (atom[0], part) for atom, part in pairs]
+            found.append(Arrangement(atoms, option.port_rest, option.reference_rest))
+    return found

@@ -1,0 +1,41 @@
+"""What the names of parameters say. Names only break ties; values decide."""
+
+import re
+
+_WORDS = {
+    "query": ("q", "query", "queries", "wq"),
+    "key": ("k", "key", "keys", "wk"),
+    "value": ("v", "value", "values", "wv"),
+    "gate": ("gate", "w1", "wg"),
+    "up": ("up", "w3", "wu"),
+}
+_LABELS = {word: label for label, words in _WORDS.items() for word in words}
+_RANKS = {label: rank for rank, label in enumerate(_WORDS)}
+_ATTENTION = ("query", "key", "value")
+
+
+def label(name: str) -> str | None:
+    """Which of several parallel projections a weight says that it is."""
+    near = "_".join(re.split(r"[./]", name)[-2:])
+    words = re.findall(r"[a-z]+\d*", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", near).lower())
+    found = {_LABELS[word] for word in words if word in _LABELS}
+    return found.pop() if len(found) == 1 else None
+
+
+def rank(name: str) -> int | None:
+    return _RANKS.get(label(name) or "")
+
+
+def contradict(first: str, second: str) -> bool:
+    """Only q, k and v mean the same to everyone."""
+    labels = {label(first), label(second)}
+    return len(labels) == 2 and labels <= set(_ATTENTION)
+
+
+def family(name: str) -> str:
+    """The same for the same weight of every block."""
+    return re.sub(r"[._]?\d+", "", name)
+
+
+def is_within(name: str, module: str) -> bool:
+    return name == module or name.startswith((f"{module}.", f"{module}/"))

@@ -1,0 +1,35 @@
+"""Zero biases and unit scales hide faults, so copied weights are varied first."""
+
+import numpy as np
+
+from xcheck.tape.data import Array
+from xcheck.weights.pairing import Pairing
+
+
+def constant_weights(pairing: Pairing) -> list[str]:
+    """The reference's learned weights that are still as a constant initialiser left them."""
+    run = pairing.reference.run
+    paired = {name for _, theirs in pairing.pairs for name in theirs.sources}
+    return [name for name, w in run.own.items() if (w.trainable or name in paired) and _is_constant(w.value)]
+
+
+def perturbed(pairing: Pairing) -> dict[str, Array]:
+    generator, varied = np.random.default_rng(0), {}
+    for name in constant_weights(pairing):
+        value = pairing.reference.run.own[name].value
+        noise = generator.uniform(-1, 1, value.shape)
+        spread = 0.2 * min(1, 8 * max(value.shape, default=1) ** -0.5) if value.ndim > 1 else 0.2
+        varied[name] = np.asarray(
+            value + noise * np.where(abs(value) < 0.05, spread, 0.3 * value), value.dtype
+        )
+    return varied
+
+
+def _is_constant(value: Array) -> bool:
+    """An LSTM's bias starts as zeros and ones."""
+    if value.size < 2:
+        return value.size == 1 and value.item() in (0, 1)
+    head = value.flat[:64]
+    if head.min() != head.max() and not np.isin(head, (0, 1)).all():
+        return False
+    return bool(value.min() == value.max() or np.isin(value, (0, 1)).all())

@@ -1,0 +1,277 @@
+"""What a side does with each weight, read from the op at which the weight meets the data."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from xcheck.engine.runs import Run
+from xcheck.tape.data import Array, Node, Role, Shape
+from xcheck.weights.positions import Positions
+
+_GATE_RANK = {gate: rank for order in ("ifgo", "rzn") for rank, gate in enumerate(order)}
+_SHIFTS, _SCALES = ("add", "sub"), ("mul", "div")
+
+
+@dataclass(eq=False)
+class Use:
+    """A weight, or a part of one, in one role."""
+
+    uses: "Uses"
+    name: str
+    role: Role
+    node: int
+    tensor: int
+    """The operand, or the weight itself if it is taken whole."""
+    upstream: int = 0
+    """A bit for each kernel before it."""
+    host: "Kernel | None" = None
+    """The kernel to whose result this bias is added."""
+
+    @cached_property
+    def value(self) -> Array:
+        return self.uses.graph.values[self.tensor][self.role.part]
+
+    @cached_property
+    def sources(self) -> list[str]:
+        """The weights whose elements it holds: more than one if they are concatenated."""
+        return self.uses.sources(self.tensor, largest=True)
+
+    def positions(self) -> Array | None:
+        found = self.uses.positions.of(self.tensor)
+        return None if found is None else found[self.role.part]
+
+
+@dataclass(eq=False)
+class Kernel(Use):
+    """The operand of a contraction, seen as (*spatial, in, out)."""
+
+    bit: int = 0
+    biases: list[Use] = field(default_factory=list)
+    partner: "Kernel | None" = None
+    """A kernel whose result is added to this one's, so that their biases can stand for each other."""
+
+    @cached_property
+    def shape(self) -> Shape:
+        sizes = list(zip(self.role.axes, self.value.shape, strict=True))
+        spatial = [size for axis, size in sizes if axis == "k" and size > 1]
+        summed, kept = (math.prod(size for axis, size in sizes if axis in group) for group in ("i", "bo"))
+        return (*spatial, summed, kept)
+
+    @property
+    def fan_in(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def gates(self) -> str:
+        return self.uses.run.own[self.name].gates
+
+    def canonical(self, operand: Array) -> Array:
+        axes = self.role.axes
+        if self.role.flipped:
+            operand = np.flip(operand, [at for at, axis in enumerate(axes) if axis == "k"])
+        order = sorted(range(len(axes)), key=lambda at: "kibo".index(axes[at]))
+        return operand.transpose(order).reshape(self.shape)
+
+    @cached_property
+    def columns(self) -> Array:
+        """The columns in the stock order of gates, ifgo or rzn."""
+        positions = self.positions() if self.gates and self.width > 1 else None
+        if positions is None:
+            return np.arange(self.width)
+        whole = self.uses.positions.whole(self.name)
+        row = self.canonical(positions).reshape(-1, self.width)[0] - whole.flat[0]
+        if row.min() < 0 or row.max() >= whole.size:
+            return np.arange(self.width)
+        places = np.unravel_index(row, whole.shape)
+        axis = max(range(whole.ndim), key=lambda at: len(np.unique(places[at])))
+        ranks = np.array([_GATE_RANK[gate] for gate in self.gates])
+        return np.argsort(ranks[places[axis] * len(self.gates) // whole.shape[axis]], kind="stable")
+
+
+class Uses:
+    """A side's kernels and its other weights, each in order of first use."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.graph, self.positions = run, run.graph, Positions(run)
+        self.kernels: list[Kernel] = []
+        self.others: list[Use] = []
+        self.kernels_at: dict[int, list[Kernel]] = defaultdict(list)
+        self._upstream: dict[int, int] = defaultdict(int)
+        self._known: dict[object, Use] = {}
+        meetings = [
+            at for at in self.graph.live if not self.graph.data.isdisjoint(self.graph.nodes[at].inputs)
+        ]
+        for at in meetings:
+            self._note_kernels(at)
+        self._contracted = {name for k in self.kernels for name in k.sources}
+        for at in meetings:
+            self._note_others(at)
+        self._take_whole()
+
+    def _operands(self, node: Node) -> list[int]:
+        graph = self.graph
+        return [at for at, t in enumerate(node.inputs) if t in graph.weighted and t not in graph.data]
+
+    def sources(self, tensor: int, *, largest: bool = False) -> list[str]:
+        graph = self.graph
+        if tensor in graph.weight_names:
+            return [graph.weight_names[tensor]]
+        names = graph.weights_of(graph.cone([tensor]).nodes)
+        most = max((self.run.own[name].value.size for name in names), default=0)
+        return [name for name in names if not largest or self.run.own[name].value.size == most]
+
+    def _note_kernels(self, at: int) -> None:
+        node = self.graph.nodes[at]
+        before = after = 0
+        for tensor in node.inputs:
+            before = after = before | self._upstream[tensor]
+        operands = self._operands(node)
+        units: dict[int, Kernel] = {}
+        for role in node.roles:
+            if (
+                role.name != "kernel"
+                or role.operand not in operands
+                or "i" not in role.axes + "i" * ("k" in role.axes)
+            ):
+                continue
+            tensor = node.inputs[role.operand]
+            key = self.positions.key(tensor), role.axes, str(role.part)
+            kernel = self._known.get(key)
+            if not isinstance(kernel, Kernel):
+                name = self.sources(tensor, largest=True)[0]
+                kernel = self._known[key] = Kernel(
+                    self, name, role, at, tensor, before, bit=1 << len(self.kernels)
+                )
+                self.kernels.append(kernel)
+                for earlier in (units[unit] for unit in role.after if unit in units):
+                    kernel.upstream |= earlier.upstream | earlier.bit
+                    if role.recurrent:
+                        kernel.partner, earlier.partner = earlier, kernel
+            units[role.unit] = kernel
+            self.kernels_at[at].append(kernel)
+            after |= kernel.bit
+        if node.kind == "add":
+            summed = [self._host(tensor, sliced=True) for tensor in node.inputs if tensor in self.graph.data]
+            if len(summed) == 2 and summed[0] and summed[1] and summed[0].width == summed[1].width:
+                first, second = summed
+                if first is not second and first.partner is second.partner is None:
+                    first.partner, second.partner = second, first
+        self._upstream.update(dict.fromkeys(node.outputs, after))
+
+    def _host(self, tensor: int, *, sliced: bool = False) -> Kernel | None:
+        """The kernel of whose result this tensor is a shifted or rearranged form."""
+        graph = self.graph
+        while (at := graph.producer.get(tensor)) is not None:
+            if at in self.kernels_at:
+                return self.kernels_at[at][0] if len(self.kernels_at[at]) == 1 else None
+            node = graph.nodes[at]
+            sources = [source for source in node.inputs if source in graph.signals]
+            is_kept = graph.viewed(tensor) is not None or (
+                sliced and node.kind == "move" and len(sources) == 1
+            )
+            if not sources or not (is_kept or node.kind == "add"):
+                return None
+            tensor = max(sources)
+        return None
+
+    def _note_others(self, at: int) -> None:
+        node = self.graph.nodes[at]
+        upstream = max(self._upstream[tensor] for tensor in node.outputs) if node.outputs else 0
+        for operand in self._operands(node):
+            tensor = node.inputs[operand]
+            stated = [role for role in node.roles if role.operand == operand]
+            if any(kernel.role.operand == operand for kernel in self.kernels_at.get(at, ())):
+                stated = [role for role in stated if role.name != "kernel"]
+                if not stated:
+                    continue
+            for name, entry, role in self._entries(tensor, node, operand, stated):
+                key = self.positions.key(entry), str(role.part)
+                if key in self._known or (
+                    name in self._contracted and role.name != "table" and not role.part
+                ):
+                    continue
+                use = self._known[key] = Use(self, name, role, at, entry, upstream)
+                self.others.append(use)
+                if role.name == "bias":
+                    self._attach(use, node)
+
+    def _attach(self, bias: Use, node: Node) -> None:
+        fused = [k for k in self.kernels_at.get(bias.node, ()) if k.role.unit == bias.role.unit]
+        shifted = [t for t in node.inputs if t in self.graph.data and node.kind == "add"]
+        host = fused[0] if fused else self._host(shifted[0]) if shifted else None
+        if host and host.width == bias.value.size:
+            bias.host = host
+            host.biases.append(bias)
+
+    def _entries(
+        self, tensor: int, node: Node, operand: int, stated: list[Role]
+    ) -> list[tuple[str, int, Role]]:
+        """Each weight behind an operand, the last tensor that holds just its elements, and its role."""
+        graph = self.graph
+        cone = graph.cone([tensor]).nodes
+        found = []
+        for name in self.sources(tensor):
+            start = graph.tape.weights[name]
+            entries, passed = {start}, []
+            for later in (graph.nodes[at] for at in graph.after([start], cone)):
+                floats = [t for t in later.inputs if t in graph.weighted]
+                if later.kind in ("move", "cast") and len(floats) == 1 and floats[0] in entries:
+                    small = [t for t in later.outputs if graph.values[t].size <= graph.values[floats[0]].size]
+                    needed = {tensor, *(t for at in cone for t in graph.nodes[at].inputs)}
+                    entries.update(t for t in small if t in needed)
+                is_negated = later.kind == "sub" and start in graph.reads(graph.cone(later.inputs[1:]).nodes)
+                passed.append(
+                    "neg"
+                    if is_negated or (later.inputs[1:] == (start,) and later.kind == "sub")
+                    else later.kind
+                )
+            plain = [role for role in stated if role.name != "kernel"]
+            roles = plain or [Role(operand, _role_of(passed, node, operand))]
+            found += [(name, max(entries), role) for role in roles]
+        return found
+
+    def _take_whole(self) -> None:
+        """A weight of which only a part is read, such as a table of positions, is paired whole.
+
+        Pairing the parts would move whichever rows are read into place, and so hide a wrong offset.
+        """
+        by_name = defaultdict(list)
+        for use in self.others:
+            if use.host is None:
+                by_name[use.name].append(use)
+        for name, found in by_name.items():
+            size = self.run.own[name].value.size
+            is_split = len(found) > 1 and all(use.value.size == found[0].value.size for use in found)
+            is_stacked = is_split and len(found) * found[0].value.size == size
+            if is_stacked or any(use.name == name and use.host for use in self.others):
+                continue
+            first = found[0]
+            whole = Use(
+                self,
+                name,
+                Role(0, first.role.name),
+                first.node,
+                self.graph.tape.weights[name],
+                first.upstream,
+            )
+            self.others[self.others.index(first)] = whole
+            self.others = [use for use in self.others if use not in found]
+
+
+def _role_of(passed: list[str], node: Node, operand: int) -> str:
+    """From the kinds of op that a weight passes on its way to the data."""
+    if "root" in passed:
+        return "variance"
+    if node.kind in _SCALES:
+        return "scale"
+    if node.kind in _SHIFTS:
+        is_subtracted = "neg" in passed or "mul" in passed or (node.kind == "sub" and operand == 1)
+        return "mean" if is_subtracted else "bias"
+    return "table"
