@@ -5,11 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from xcheck.case.arrays import read_arrays
-from xcheck.case.data import Case, Expect, SideSource, Source
+from xcheck.case.data import Case, Expect, SideSource, Source, Spec
 from xcheck.errors import XcheckError
+from xcheck.frameworks import adapters, is_installed, require
 from xcheck.report.data import Report
-from xcheck.tape.protocol import Inputs
+from xcheck.tape.data import Array
+from xcheck.tape.protocol import Inputs, Side
 from xcheck.workers.pool import Pool, Worker
 from xcheck.workers.signs import frameworks_of
 
@@ -24,6 +28,15 @@ class Wishes:
     export: Path | None = None
     rounding: bool = True
     """Each side's error against float64, which costs a run of the whole model."""
+
+
+@dataclass(frozen=True)
+class _Reference:
+    side: Side
+    inputs: Inputs
+    layout: str | None
+    label: str
+    weights: Mapping[str, Array]
 
 
 def check(case: Case, pool: Pool, wishes: Wishes) -> Report:
@@ -46,22 +59,29 @@ def failed(path: str, error: XcheckError) -> Report:
 
 
 def _frameworks(case: Case) -> list[tuple[str, ...]]:
+    names = _frameworks_in(case.spec)[: 1 if case.port else None] if case.spec else []
     found = [frameworks_of(side.model) for side in (case.reference, case.port) if side]
-    if case.spec:
-        from xcheck.spec.sides import frameworks_in
+    return found + [(name,) for name in names if name != "numpy"]
 
-        names = frameworks_in(case.spec)
-        found += [(name,) for name in (names[:1] if case.port else names) if name != "numpy"]
-    return found
+
+def _frameworks_in(spec: Spec) -> list[str]:
+    """The reference first. The NumPy formulas stand in for one that does not take part."""
+    names = spec.frameworks or [name for name in adapters() if is_installed(name) or name in spec.literal]
+    reference = spec.plan.convention if spec.plan.convention in names else "numpy"
+    return list(dict.fromkeys([reference, *names]))
 
 
 def _check_spec(case: Case, pool: Pool, wishes: Wishes) -> Report:
     from xcheck.spec.checking import check_spec
 
+    assert case.spec
     if wishes.export or wishes.show_map:
         raise XcheckError("--export and --show-map need a case with a `port`")
-    assert case.spec
-    return check_spec(case.path, case.spec, pool, wishes)
+    names = _frameworks_in(case.spec)
+    if names == ["numpy"]:
+        require(case.spec.plan.convention)
+        raise XcheckError("there is nothing to compare the NumPy formulas with\nhelp: list more `frameworks`")
+    return check_spec(case.path, case.spec, names if names[1:] else [*names, "numpy"], pool, wishes)
 
 
 def _check_models(case: Case, pool: Pool, wishes: Wishes) -> Report:
@@ -69,35 +89,36 @@ def _check_models(case: Case, pool: Pool, wishes: Wishes) -> Report:
     from xcheck.engine.runs import both
     from xcheck.report.models import report_on
 
-    assert case.port
     port = case.port
-    given: Mapping[str, object] = {}
+    assert port
+    theirs, ours = both(
+        lambda: _reference(case, pool), lambda: _worker(pool, port).open("the port", port.model), at_once=True
+    )
+    options = Options(case.weights == "copy", case.weight_map, (theirs.layout, port.layout), is_remote=True)
+    comparison = Comparison((theirs.side, ours), theirs.inputs, options, theirs.weights)
+    return report_on(comparison, case.path, wishes, (theirs.label, _label(port.model)))
+
+
+def _reference(case: Case, pool: Pool) -> _Reference:
     if case.spec:
         from xcheck.spec.sides import open_reference
 
-        spec = case.spec
-        (reference, inputs, given, layout), side = both(
-            lambda: open_reference(spec, pool),
-            lambda: _worker(pool, port).open("the port", port.model),
-            at_once=True,
-        )
-        label = "the spec"
-    else:
-        assert case.reference and case.inputs
-        theirs = case.reference
-        reference, side = both(
-            lambda: _worker(pool, theirs).open("the reference", theirs.model),
-            lambda: _worker(pool, port).open("the port", port.model),
-            at_once=True,
-        )
-        inputs, layout, label = (
-            _inputs(case.inputs, _worker(pool, theirs)),
-            theirs.layout,
-            _label(theirs.model),
-        )
-    options = Options(case.weights == "copy", case.weight_map, (layout, port.layout), is_remote=True)
-    comparison = Comparison((reference, side), inputs, options, given)  # type: ignore[arg-type]
-    return report_on(comparison, case.path, wishes, (label, _label(port.model)))
+        built, layout = open_reference(case.spec, pool, _frameworks_in(case.spec)[0])
+        return _Reference(built.side, built.inputs, layout, "the spec", built.weights)
+    assert case.reference
+    worker = _worker(pool, case.reference)
+    side = worker.open("the reference", case.reference.model)
+    inputs = _inputs(case.inputs, worker) if case.inputs else _drawn(side)
+    return _Reference(side, inputs, case.reference.layout, _label(case.reference.model), {})
+
+
+def _drawn(side: Side) -> Inputs:
+    """Normal values in the shapes that a model declares. Only the batch size may be open."""
+    shapes = side.about().input_shapes
+    if not shapes or any(len(shape) < 2 or None in shape[1:] for shape in shapes):
+        raise XcheckError("the reference does not declare the shapes of its inputs\nhelp: give --inputs")
+    draw = np.random.default_rng(0).standard_normal
+    return Inputs(tuple(draw([size or 2 for size in shape], np.float32) for shape in shapes))
 
 
 def _worker(pool: Pool, side: SideSource) -> Worker:

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from xcheck.engine.graph import Graph
@@ -28,6 +27,7 @@ class Run:
     is_remote: bool = False
     memo: dict[object, Replayed] | None = None
     """Replays kept for the next port, where one reference meets several."""
+    _outputs: dict[str, dict[str, Array]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, name: str, side: Side, inputs: Inputs, given: Mapping[str, Array], is_remote: bool) -> "Run":
@@ -46,16 +46,19 @@ class Run:
     def replay(self, replay: Replay) -> Replayed:
         return self.side.replay([replay])[0]
 
-    @cached_property
+    # Not cached properties: before Python 3.12 they share one lock, and the sides would take turns.
     def untouched(self) -> dict[str, Array]:
-        return self.side.run(self.inputs, self.given)
+        if "untouched" not in self._outputs:
+            self._outputs["untouched"] = self.side.run(self.inputs, self.given)
+        return self._outputs["untouched"]
 
-    @cached_property
     def twin(self) -> dict[str, Array]:
         """The outputs of the whole model in float64; empty if it cannot run so."""
-        outputs = self.graph.tape.outputs
-        result = self.replay(Replay(self.graph.live, {}, tuple(outputs.values()), wide=True))
-        return dict(zip(outputs, result.values, strict=False))
+        if "twin" not in self._outputs:
+            outputs = self.graph.tape.outputs
+            result = self.replay(Replay(self.graph.live, {}, tuple(outputs.values()), wide=True))
+            self._outputs["twin"] = dict(zip(outputs, result.values, strict=False))
+        return self._outputs["twin"]
 
 
 _threads = ThreadPoolExecutor(max_workers=16, thread_name_prefix="xcheck")
@@ -66,4 +69,8 @@ def both(first: Callable[[], A], second: Callable[[], B], *, at_once: bool) -> t
     if not at_once:
         return first(), second()
     pending = _threads.submit(second)
-    return first(), pending.result()
+    try:
+        return first(), pending.result()
+    except Exception:
+        pending.exception()  # The other side must be done with its worker before the next case starts.
+        raise

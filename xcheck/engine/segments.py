@@ -43,7 +43,7 @@ class Cutter:
         self._order = {link: at for at, link in enumerate(links)}
         self._by_reference: dict[int, list[Link]] = defaultdict(list)
         self._by_port: dict[int, list[Link]] = defaultdict(list)
-        for link in links:
+        for link in (link for link in links if link.reference in reference.signals):
             self._by_reference[link.reference].append(link)
             self._by_port[link.port].append(link)
 

@@ -43,7 +43,7 @@ def tell(judged: Judged, outputs: Sequence[Link], tally: Tally, explained: Colle
         tally.notes.append(f"at exact ties and kinks, the frameworks choose different gradients in {places}")
     _list_gaps(judged, reporter, tally)
     if pair.port.graph.tape.failure is None:
-        both(lambda: pair.reference.untouched, lambda: pair.port.untouched, at_once=pair.port.is_remote)
+        both(pair.reference.untouched, pair.port.untouched, at_once=pair.port.is_remote)
         for run in (pair.reference, pair.port):
             _check_untouched(run, tally)
     if not tally.findings and not tally.doubts:
@@ -55,7 +55,9 @@ def rounding_of(run: Run, names: Iterable[str]) -> float | None:
     if run.graph.tape.failure:
         return None
     found = [
-        (run.twin[name], run.untouched[name]) for name in names if name in run.twin and name in run.untouched
+        (run.twin()[name], run.untouched()[name])
+        for name in names
+        if name in run.twin() and name in run.untouched()
     ]
     floats = [(twin, value) for twin, value in found if is_float(value)]
     error = ratio(
@@ -88,7 +90,7 @@ def _list_gaps(judged: Judged, reporter: Reporter, tally: Tally) -> None:
     for run in (pair.reference, pair.port):
         graph = run.graph
         if not run.about.gradients:
-            tally.not_compared.append(f"gradients of {run.name}: {run.about.framework} has none")
+            tally.not_compared.append(f"the gradients of {run.name}, which cannot take any")
         tally.not_compared += [f"{run.name}: {words}" for words in graph.tape.unseen]
         opaque = [place_of(graph, [at], -1, at) for at in graph.live if graph.nodes[at].kind == "opaque"]
         if opaque:
@@ -107,9 +109,11 @@ def _check_untouched(run: Run, tally: Tally) -> None:
     if any(graph.nodes[at].kind in ("random", "dropout") for at in graph.live):
         return
     for name, tensor in graph.tape.outputs.items():
-        recorded, actual = graph.values[tensor], run.untouched.get(name)
+        recorded, actual = graph.values[tensor], run.untouched().get(name)
         gap = np.inf if actual is None else relative(recorded, actual)
-        if gap <= FAINT or (name in run.twin and gap <= 2 * FAULT_SCORE * relative(run.twin[name], recorded)):
+        if gap <= FAINT or (
+            name in run.twin() and gap <= 2 * FAULT_SCORE * relative(run.twin()[name], recorded)
+        ):
             continue
         again = run.side.run(run.inputs, run.given).get(name)
         if actual is None or again is None or relative(actual, again) > gap / 10:

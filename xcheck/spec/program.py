@@ -52,8 +52,13 @@ class Program:
         return placed
 
 
-def write(plan: Plan, framework: str, literal: Mapping[str, Mapping[str, Any]]) -> Program:
-    """`literal` names the layers that are not translated, each with its native arguments."""
+def write(
+    plan: Plan, framework: str, literal: Mapping[str, Mapping[str, Any]], *, every_layer: bool = True
+) -> Program:
+    """`literal` names the layers that are not translated, each with its native arguments.
+
+    Without `every_layer`, the model returns only its last layer's output.
+    """
     writer, names, images = _writer(framework), Names(), _images(plan)
     variables = {name: names.new(name) for name in (*plan.inputs, *(layer.name for layer in plan.layers))}
     drafts: dict[str, Draft] = {}
@@ -85,7 +90,7 @@ def write(plan: Plan, framework: str, literal: Mapping[str, Mapping[str, Any]]) 
     template = Template(writer.template).safe_substitute(
         parameters=", ".join(taken),
         inputs=", ".join(declared),
-        outputs=quote(tuple(Code(variables[layer.name]) for layer in plan.layers)),
+        outputs=quote(tuple(Code(variables[layer.name]) for layer in plan.layers[0 if every_layer else -1 :])),
     )
     helpers = dict.fromkeys(helper for draft in drafts.values() for helper in draft.helpers)
     blocks = {

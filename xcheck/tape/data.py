@@ -35,6 +35,7 @@ Kind: TypeAlias = Literal[
     "opaque",  # a call whose inside cannot be seen
     "other",
 ]
+RoleName: TypeAlias = Literal["kernel", "table", "bias", "scale", "mean", "variance"]
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Role:
 
     operand: int
     """The position in the node's inputs."""
-    name: Literal["kernel", "table", "bias", "scale", "mean", "variance"]
+    name: RoleName
     axes: str = ""
     """For a kernel, a letter per axis: `k` spatial, `i` summed over, `o` kept, `b` shared with the data."""
     flipped: bool = False

@@ -129,10 +129,9 @@ class Pairing:
             theirs = [free for free in fitting if free.is_beside(nearest)]
             for group in (ours, ours[:1]):
                 if options := arrangements(group, theirs, by_value=self.rules.by_value):
-                    gated = next((c.kernel for c in (*group, *theirs) if c.kernel.gates), None)
                     option = options[self._choose(first, "order", len(options))]
                     for mine, source in option.atoms:
-                        self._pair_columns(mine, source, gated)
+                        self._pair_columns(mine, source)
                     self._free = [free for free in self._free if free not in theirs] + option.reference_rest
                     self._free.sort(key=lambda free: free.kernel.bit)
                     return [*option.port_rest, *(c for c in waiting if c not in group)]
@@ -141,9 +140,10 @@ class Pairing:
     def _pins(self, columns: Columns) -> list[str]:
         return [target for target in self.rules.pinned if names.is_within(columns.kernel.name, target)]
 
-    def _pair_columns(self, ours: Columns, theirs: Columns, gated: Kernel | None) -> None:
+    def _pair_columns(self, ours: Columns, theirs: Columns) -> None:
         mine, source = ours.kernel, theirs.kernel
-        if gated and not (mine.gates and source.gates) and len(ours.places) == gated.width:
+        gated = mine if mine.gates else source
+        if bool(mine.gates) != bool(source.gates) and len(ours) == gated.width:
             ours, theirs = self._regated(ours, theirs, gated)
         rows = 0
         if len(mine.shape) != len(source.shape):  # A convolution against a dense layer on its patches.

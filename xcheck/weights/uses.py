@@ -2,13 +2,15 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from operator import or_
 
 import numpy as np
 
 from xcheck.engine.runs import Run
-from xcheck.tape.data import Array, Node, Role, Shape
+from xcheck.tape.data import Array, Node, Role, RoleName, Shape
 from xcheck.weights.positions import Positions
 
 _GATE_RANK = {gate: rank for order in ("ifgo", "rzn") for rank, gate in enumerate(order)}
@@ -129,26 +131,19 @@ class Uses:
 
     def _note_kernels(self, at: int) -> None:
         node = self.graph.nodes[at]
-        before = after = 0
-        for tensor in node.inputs:
-            before = after = before | self._upstream[tensor]
+        before = after = reduce(or_, (self._upstream[tensor] for tensor in node.inputs))
         operands = self._operands(node)
         units: dict[int, Kernel] = {}
         for role in node.roles:
-            if (
-                role.name != "kernel"
-                or role.operand not in operands
-                or "i" not in role.axes + "i" * ("k" in role.axes)
-            ):
+            is_product = "i" not in role.axes and "k" not in role.axes
+            if role.name != "kernel" or role.operand not in operands or is_product:
                 continue
-            tensor = node.inputs[role.operand]
+            name = self.sources(node.inputs[role.operand], largest=True)[0]
+            tensor, role = self._with_all_gates(name, node.inputs[role.operand], role)
             key = self.positions.key(tensor), role.axes, str(role.part)
-            kernel = self._known.get(key)
-            if not isinstance(kernel, Kernel):
-                name = self.sources(tensor, largest=True)[0]
-                kernel = self._known[key] = Kernel(
-                    self, name, role, at, tensor, before, bit=1 << len(self.kernels)
-                )
+            if not isinstance(kernel := self._known.get(key), Kernel):
+                kernel = Kernel(self, name, role, at, tensor, before, bit=1 << len(self.kernels))
+                self._known[key] = kernel
                 self.kernels.append(kernel)
                 for earlier in (units[unit] for unit in role.after if unit in units):
                     kernel.upstream |= earlier.upstream | earlier.bit
@@ -158,12 +153,26 @@ class Uses:
             self.kernels_at[at].append(kernel)
             after |= kernel.bit
         if node.kind == "add":
-            summed = [self._host(tensor, sliced=True) for tensor in node.inputs if tensor in self.graph.data]
-            if len(summed) == 2 and summed[0] and summed[1] and summed[0].width == summed[1].width:
-                first, second = summed
-                if first is not second and first.partner is second.partner is None:
-                    first.partner, second.partner = second, first
+            self._note_partners(node)
         self._upstream.update(dict.fromkeys(node.outputs, after))
+
+    def _with_all_gates(self, name: str, tensor: int, role: Role) -> tuple[int, Role]:
+        """A recurrent layer's kernel is taken whole, even where the code multiplies gate by gate."""
+        weight, operand = self.run.own[name], self.graph.values[tensor]
+        if not (weight.gates and operand.ndim == weight.value.ndim == 2 and operand.size < weight.value.size):
+            return tensor, role
+        positions = self.positions.of(tensor)
+        if positions is None or len(summed := positions.take(0, role.axes.index("i") - 1)) < 2:
+            return tensor, role
+        axes = "oi" if summed[1] - summed[0] == 1 else "io"
+        return self.graph.tape.weights[name], replace(role, axes=axes)
+
+    def _note_partners(self, node: Node) -> None:
+        summed = [self._host(tensor, sliced=True) for tensor in node.inputs if tensor in self.graph.data]
+        first, second = summed if len(summed) == 2 else (None, None)
+        is_pair = first and second and first is not second and first.width == second.width
+        if first and second and is_pair and first.partner is second.partner is None:
+            first.partner, second.partner = second, first
 
     def _host(self, tensor: int, *, sliced: bool = False) -> Kernel | None:
         """The kernel of whose result this tensor is a shifted or rearranged form."""
@@ -185,57 +194,53 @@ class Uses:
         node = self.graph.nodes[at]
         upstream = max(self._upstream[tensor] for tensor in node.outputs) if node.outputs else 0
         for operand in self._operands(node):
-            tensor = node.inputs[operand]
             stated = [role for role in node.roles if role.operand == operand]
             if any(kernel.role.operand == operand for kernel in self.kernels_at.get(at, ())):
                 stated = [role for role in stated if role.name != "kernel"]
                 if not stated:
                     continue
-            for name, entry, role in self._entries(tensor, node, operand, stated):
-                key = self.positions.key(entry), str(role.part)
-                if key in self._known or (
-                    name in self._contracted and role.name != "table" and not role.part
-                ):
+            for name, entry, role in self._entries(node, operand, stated):
+                if name in self._contracted and role.name != "table" and not role.part:
                     continue
-                use = self._known[key] = Use(self, name, role, at, entry, upstream)
-                self.others.append(use)
-                if role.name == "bias":
-                    self._attach(use, node)
+                key = self.positions.key(entry), str(role.part)
+                if key not in self._known:
+                    self._known[key] = Use(self, name, role, at, entry, upstream)
+                    self.others.append(self._known[key])
+                # A loop's first turn may add a bias before its kernel has met any data.
+                if role.name == "bias" and self._known[key].host is None:
+                    self._attach(self._known[key], at)
 
-    def _attach(self, bias: Use, node: Node) -> None:
-        fused = [k for k in self.kernels_at.get(bias.node, ()) if k.role.unit == bias.role.unit]
+    def _attach(self, bias: Use, at: int) -> None:
+        node = self.graph.nodes[at]
+        fused = [k for k in self.kernels_at.get(at, ()) if k.role.unit == bias.role.unit]
         shifted = [t for t in node.inputs if t in self.graph.data and node.kind == "add"]
         host = fused[0] if fused else self._host(shifted[0]) if shifted else None
         if host and host.width == bias.value.size:
             bias.host = host
             host.biases.append(bias)
 
-    def _entries(
-        self, tensor: int, node: Node, operand: int, stated: list[Role]
-    ) -> list[tuple[str, int, Role]]:
+    def _entries(self, node: Node, operand: int, stated: list[Role]) -> Iterator[tuple[str, int, Role]]:
         """Each weight behind an operand, the last tensor that holds just its elements, and its role."""
-        graph = self.graph
+        graph, tensor = self.graph, node.inputs[operand]
         cone = graph.cone([tensor]).nodes
-        found = []
+        needed = {tensor, *(source for at in cone for source in graph.nodes[at].inputs)}
         for name in self.sources(tensor):
-            start = graph.tape.weights[name]
-            entries, passed = {start}, []
-            for later in (graph.nodes[at] for at in graph.after([start], cone)):
-                floats = [t for t in later.inputs if t in graph.weighted]
-                if later.kind in ("move", "cast") and len(floats) == 1 and floats[0] in entries:
-                    small = [t for t in later.outputs if graph.values[t].size <= graph.values[floats[0]].size]
-                    needed = {tensor, *(t for at in cone for t in graph.nodes[at].inputs)}
-                    entries.update(t for t in small if t in needed)
-                is_negated = later.kind == "sub" and start in graph.reads(graph.cone(later.inputs[1:]).nodes)
-                passed.append(
-                    "neg"
-                    if is_negated or (later.inputs[1:] == (start,) and later.kind == "sub")
-                    else later.kind
-                )
+            weight, entry = self.run.own[name], graph.tape.weights[name]
+            least = weight.value.shape[-1] if weight.gates else 0
+            reached, passed = {entry}, list[str]()
+            for later in (graph.nodes[at] for at in graph.after([entry], cone)):
+                if later.kind in ("move", "cast") and [t for t in later.inputs if t in graph.weighted] == [
+                    entry
+                ]:
+                    sizes = range(least, graph.values[entry].size + 1)
+                    entry = next(
+                        (t for t in later.outputs if t in needed and graph.values[t].size in sizes), entry
+                    )
+                passed.append("neg" if later.kind == "sub" and later.inputs[0] not in reached else later.kind)
+                reached.update(later.outputs)
             plain = [role for role in stated if role.name != "kernel"]
-            roles = plain or [Role(operand, _role_of(passed, node, operand))]
-            found += [(name, max(entries), role) for role in roles]
-        return found
+            for role in plain or [Role(operand, _role_of(passed, node, operand))]:
+                yield name, entry, role
 
     def _take_whole(self) -> None:
         """A weight of which only a part is read, such as a table of positions, is paired whole.
@@ -265,7 +270,7 @@ class Uses:
             self.others = [use for use in self.others if use not in found]
 
 
-def _role_of(passed: list[str], node: Node, operand: int) -> str:
+def _role_of(passed: list[str], node: Node, operand: int) -> RoleName:
     """From the kinds of op that a weight passes on its way to the data."""
     if "root" in passed:
         return "variance"

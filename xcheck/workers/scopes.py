@@ -12,6 +12,8 @@ from xcheck.case.data import Source
 from xcheck.errors import XcheckError
 from xcheck.tape.frames import call_users
 
+_ORIGINAL = frozenset(sys.path)
+
 
 class Scope:
     """The folders and modules that are importable only while one side's code runs."""
@@ -46,15 +48,11 @@ class Scope:
         is_local = isinstance(place, str) and "-packages" not in place and not place.endswith(".so")
         return is_local and not name.startswith("xcheck") and place.startswith(tuple(self.folders))
 
-    def run(self, name: str, filename: str, code: str | bytes) -> ModuleType:
-        """Call while active. No bytecode is cached, so an edit is never missed."""
-        module = ModuleType(name)
-        module.__file__ = filename
+    def _load(self, file: Path) -> ModuleType:
         # A file named like a library must not replace it.
-        module.__name__ = name = f"_{name}" if name in sys.modules else name
-        sys.modules[name] = self.modules[name] = module
-        call_users(exec, compile(code, filename, "exec", dont_inherit=True), module.__dict__)
-        return module
+        module = ModuleType(f"_{file.stem}" if file.stem in sys.modules else file.stem)
+        sys.modules[module.__name__] = self.modules[module.__name__] = module
+        return executed(str(file), file.read_bytes(), module)
 
     def find(self, source: Source) -> object:
         """Call while active."""
@@ -64,7 +62,7 @@ class Scope:
         elif (source.file.parent / "__init__.py").exists():
             module = self._from_package(source.file)
         else:
-            module = self.run(source.file.stem, str(source.file), source.file.read_bytes())
+            module = self._load(source.file)
         try:
             return reduce(getattr, source.name.split("."), module)
         except AttributeError:
@@ -82,4 +80,9 @@ class Scope:
         return module
 
 
-_ORIGINAL = frozenset(sys.path)
+def executed(filename: str, code: str | bytes, module: ModuleType | None = None) -> ModuleType:
+    """No bytecode is cached, so an edit is never missed."""
+    module = module or ModuleType("spec")
+    module.__file__ = filename
+    call_users(exec, compile(code, filename, "exec", dont_inherit=True), module.__dict__)
+    return module

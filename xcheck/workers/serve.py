@@ -19,7 +19,7 @@ from xcheck.tape.frames import call_users
 from xcheck.tape.protocol import Inputs, Side
 from xcheck.workers.channel import Channel
 from xcheck.workers.opening import blaming, inputs_of, side_of
-from xcheck.workers.scopes import Scope
+from xcheck.workers.scopes import Scope, executed
 
 
 class Host:
@@ -46,7 +46,7 @@ class Host:
             for name in self.frameworks:
                 watches.enter_context(runtime(name).watch())
             if not isinstance(source, Source):
-                side = side_of(scope.run("spec", *source).build)
+                side = side_of(executed(*source).build)
             elif source.name is None and source.file:
                 side = runtime(first).side(runtime(first).load(source.file))
             else:
