@@ -27,25 +27,34 @@ class Diagnosis:
 
 Rule: TypeAlias = Callable[["Evidence"], Diagnosis | None]
 Stage: TypeAlias = Literal["structure", "formula", "gradient"]
+"""A `structure` rule that fires ends the search; every `formula` rule that fires gives a finding."""
 
 
 @dataclass(frozen=True)
 class Cause:
     id: str
     explanation: str
-    rule: Rule | None = None
-    stage: Stage = "formula"
-    """A `structure` rule that fires ends the search; every `formula` rule that fires gives a finding."""
 
 
 _CAUSES: dict[str, Cause] = {}
+_RULES: list[tuple[str, Stage, Rule]] = []
 
 
 def cause(id: str, stage: Stage = "formula") -> Callable[[Rule], Rule]:
     """Register a rule. Its docstring is what `xcheck explain` prints."""
 
     def register(rule: Rule) -> Rule:
-        _CAUSES[id] = Cause(id, inspect.getdoc(rule) or "", rule, stage)
+        _CAUSES[id] = Cause(id, inspect.getdoc(rule) or "")
+        return also(id, stage)(rule)
+
+    return register
+
+
+def also(id: str, stage: Stage = "formula") -> Callable[[Rule], Rule]:
+    """Register a further rule for a cause that is explained elsewhere."""
+
+    def register(rule: Rule) -> Rule:
+        _RULES.append((id, stage, rule))
         return rule
 
     return register
@@ -62,3 +71,11 @@ def causes() -> dict[str, Cause]:
     for module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}."):
         import_module(module.name)
     return dict(sorted(_CAUSES.items()))
+
+
+@cache
+def rules(stage: Stage) -> list[tuple[str, Rule]]:
+    """With their causes, in an order that does not depend on which module was imported first."""
+    causes()
+    found = [(id, rule) for id, known, rule in _RULES if known == stage]
+    return sorted(found, key=lambda entry: (entry[0], entry[1].__module__))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from xcheck.causes.evidence import Evidence
-from xcheck.causes.registry import Diagnosis, causes
+from xcheck.causes.registry import Diagnosis, Stage, rules
 from xcheck.engine.judge import Outcome
 from xcheck.engine.pair import Pair
 from xcheck.engine.segments import Segment
@@ -14,14 +14,12 @@ from xcheck.engine.segments import Segment
 def diagnose(pair: Pair, regions: Iterable[Segment], outcome: Outcome) -> list[tuple[str, Diagnosis]]:
     """The causes that are confirmed in the narrowest region that has any; else the first guess, if any."""
     guesses: list[tuple[str, Diagnosis]] = []
+    stages: list[Stage] = ["gradient"] if outcome.is_gradient else ["structure", "formula"]
     for region in regions:
         seen = Evidence(pair, region, outcome)
-        for stage in ("gradient",) if outcome.is_gradient else ("structure", "formula"):
-            rules = [
-                (known.id, known.rule) for known in causes().values() if known.stage == stage and known.rule
-            ]
+        for stage in stages:
             with np.errstate(all="ignore"):
-                found = [(id, diagnosis) for id, rule in rules if (diagnosis := rule(seen))]
+                found = [(id, diagnosis) for id, rule in rules(stage) if (diagnosis := rule(seen))]
             if confirmed := [(id, diagnosis) for id, diagnosis in found if diagnosis.confirmed]:
                 return confirmed if stage == "formula" else confirmed[:1]
             guesses += found
