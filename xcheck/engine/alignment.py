@@ -1,7 +1,7 @@
 """Carrying the alignment past a fault: where do the sides agree again, and from how early?"""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
+from itertools import chain, product
 
 from xcheck.engine.graph import Graph
 from xcheck.engine.layout import Layout, layouts
@@ -89,10 +89,10 @@ class Alignment:
 
     def narrow(self, link: Link) -> list[Link]:
         """Step back from a link that disagrees, for as long as forcing an earlier one repairs it."""
-        chain = [link]
-        while not self._is_rewiring(chain[-1]) and (earlier := self._earlier(chain[-1])):
-            chain.append(earlier)
-        return chain
+        steps = [link]
+        while not self._is_rewiring(steps[-1]) and (earlier := self._earlier(steps[-1])):
+            steps.append(earlier)
+        return steps
 
     def value(self, tensor: int) -> Array:
         if link := self.by_port.get(tensor):
@@ -119,16 +119,20 @@ class Alignment:
         return dict(zip(outputs, self.port.replay(self._replay(nodes, feeds, outputs)).values, strict=False))
 
     def _enter(self, at: int, twins: Sequence[int], window: Sequence[int]) -> Link | None:
-        """A tensor just before an op with a weight, from which the port agrees again after that op."""
-        graph = self.port.graph
+        """A tensor just before an op with a weight, or else just after it, from which the port agrees again."""
+        graph, reference = self.port.graph, self.reference
         later = [at, *graph.after(graph.nodes[at].outputs, window)[:_HORIZON]]
         ours = _before(graph, graph.nodes[at].inputs, self.by_port)[:_NEAR_WEIGHT]
-        for twin in twins:
-            theirs = _before(self.reference, self.reference.nodes[twin].inputs, self.by_reference)
-            for link in self._candidates(ours, theirs[:_NEAR_WEIGHT]):
-                nodes = [n for n in graph.after([link.port], window) if n < at or n in later]
-                if self._matches(self._trial(link, nodes, graph.made_by(later))):
-                    return link
+        theirs = [_before(reference, reference.nodes[twin].inputs, self.by_reference) for twin in twins]
+        candidates = chain(
+            *(self._candidates(ours, near[:_NEAR_WEIGHT]) for near in theirs),
+            *(self._candidates(graph.shifted(at)[::-1], reference.shifted(twin)[::-1]) for twin in twins),
+        )
+        for link in candidates:
+            nodes = [n for n in graph.after([link.port], window) if n < at or n in later]
+            shown = graph.made_by(n for n in nodes if n >= at)
+            if shown and self._matches(self._trial(link, nodes, shown)):
+                return link
         return None
 
     def _earlier(self, target: Link) -> Link | None:
@@ -165,7 +169,7 @@ class Alignment:
         """Pairs of equal size that differ now, the nearest first, each in its likeliest layouts."""
         pairs = sorted(product(enumerate(ours), enumerate(theirs)), key=lambda p: p[0][0] + p[1][0])
         for (_, port), (_, reference) in pairs:
-            if not self.matcher.can_match(reference):
+            if port not in self.port.graph.signals or not self.matcher.can_match(reference):
                 continue
             actual, expected = self.value(port), self.expected[reference]
             options = [Link(reference, port, way, "forced") for way in layouts(expected.shape, actual.shape)]

@@ -58,13 +58,17 @@ class Reporter:
     def describe(self, segment: Segment) -> str:
         if segment.output.name:
             return f"{segment.output.name} in {self.names[1]}"
-        place = self._places(segment)[1]
+        place = self._places(segment, segment)[1]
         return f"{place.tensor} ({place.lines[0]})" if place.lines else place.tensor
 
     def _report_difference(self, segment: Segment, outcome: Outcome) -> None:
         regions = refine(self.pair, segment, outcome)
         found = diagnose(self.pair, chain(regions, surroundings(self.judged, segment)), outcome)
-        if outcome.error < FAINT and not any(diagnosis.confirmed for _, diagnosis in found):
+        if (
+            outcome.peak < FAINT
+            and outcome.state == "differs"
+            and not any(diagnosis.confirmed for _, diagnosis in found)
+        ):
             figures = f"{outcome.error:.0e} where rounding explains {outcome.rounding:.0e}"
             return self._doubt(
                 segment, f"differs faintly in {_quantity(outcome)}, by {figures}, for no known cause"
@@ -78,13 +82,15 @@ class Reporter:
             where = (
                 None if theirs.output is None or ours.output is None else where_in(theirs.output, ours.output)
             )
-        for cause, diagnosis in found or [(None, self._unknown(regions[0], outcome))]:
-            finding = self.finding(regions[0], outcome, cause, diagnosis)
+        for cause, diagnosis in found or [(None, self._unknown(regions[0], segment, outcome))]:
+            finding = self._finding(regions[0], segment, outcome, cause, diagnosis)
             self.tally.findings.append((replace(finding, where=where, referee=referee), segment))
         return None
 
-    def finding(self, region: Segment, outcome: Outcome, cause: str | None, diagnosis: Diagnosis) -> Finding:
-        theirs, ours = self._places(region, diagnosis.node)
+    def _finding(
+        self, region: Segment, segment: Segment, outcome: Outcome, cause: str | None, diagnosis: Diagnosis
+    ) -> Finding:
+        theirs, ours = self._places(region, segment, diagnosis.node)
         return Finding(
             side=self.names[1],
             phase="gradient" if outcome.is_gradient else "forward",
@@ -102,8 +108,8 @@ class Reporter:
             probe=outcome.probe.words,
         )
 
-    def _unknown(self, region: Segment, outcome: Outcome) -> Diagnosis:
-        theirs, ours = self._places(region)
+    def _unknown(self, region: Segment, segment: Segment, outcome: Outcome) -> Diagnosis:
+        theirs, ours = self._places(region, segment)
         summary = f"the port computes {ours.ops} where the reference computes {theirs.ops}"
         if outcome.is_gradient:
             summary = f"the outputs agree, and {_quantity(outcome)} does not"
@@ -138,7 +144,7 @@ class Reporter:
             )
         region, node = self._first_broken(segment, index) if is_broken_output else (segment, None)
         diagnosis = Diagnosis(summary=summary, fix=None, node=node if index else None)
-        finding = self.finding(region, outcome, cause, diagnosis)
+        finding = self._finding(region, segment, outcome, cause, diagnosis)
         if index == 0:
             place = place_of(self.pair.reference.graph, region.reference, region.output.reference, node)
             other = {"reference_tensor": finding.tensor, "reference_lines": finding.lines}
@@ -197,11 +203,13 @@ class Reporter:
             (self.pair.port.graph, segment.output.port),
         ]
 
-    def _places(self, segment: Segment, node: int | None = None) -> tuple[Place, Place]:
-        reference, port = self.pair.reference.graph, self.pair.port.graph
+    def _places(self, region: Segment, segment: Segment, node: int | None = None) -> tuple[Place, Place]:
+        """Of a region within a segment, on the reference and on the port."""
+        around = [segment, *self.judged.readers.get(segment.output, ())]
+        theirs, ours = [at for s in around for at in s.reference], [at for s in around for at in s.port]
         return (
-            place_of(reference, segment.reference, segment.output.reference),
-            place_of(port, segment.port, segment.output.port, node),
+            place_of(self.pair.reference.graph, region.reference, region.output.reference, None, theirs),
+            place_of(self.pair.port.graph, region.port, region.output.port, node, ours),
         )
 
 

@@ -90,6 +90,20 @@ class Graph:
             tensor = source
         return tensor
 
+    def shifted(self, at: int) -> list[int]:
+        """A node's result, and what a bias then makes of it."""
+        found = list(self.nodes[at].outputs[:1])
+        tensor = found[0]
+        while len(readers := self.readers.get(tensor, ())) == 1:
+            node = self.nodes[readers[0]]
+            is_bias = node.kind == "add" and len(self.data.intersection(node.inputs)) == 1
+            if not is_bias and self.viewed(node.outputs[0]) is None:
+                break
+            tensor = node.outputs[0]
+            if is_bias:
+                return [*found, tensor]
+        return found
+
     def computes(self, at: int) -> bool:
         """Whether the node does arithmetic on activations."""
         node = self.nodes[at]

@@ -1,7 +1,7 @@
 """Rounding or fault: float64 twins are compared in units of measured float32 rounding."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -26,6 +26,7 @@ from xcheck.tape.data import Array, is_float
 
 _FEW = 16  # With fewer elements, measured rounding is often small by luck.
 _INEXACT = 8.0
+_CLEAR = 1e-4
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Outcome:
     """For `float32` and `broken`: 'reference', 'port' or both."""
     words: str = ""
     lacks_gradients: bool = False
+    clearest: Probe = REAL
+    peak: float = 0.0
+    """The error on `clearest`, the input that shows the difference best."""
 
     @property
     def is_gradient(self) -> bool:
@@ -71,7 +75,7 @@ def judge(trials: Trials, probes: list[Probe] | None = None) -> Outcome:
             for name in names if theirs.output is not None and ours.output is not None else ():
                 outcome = _score(trials, request.probe, name, theirs, ours)
                 if outcome.state != "agrees":
-                    return outcome
+                    return _with_peak(outcome, dict(zip(probes, twins, strict=True)))
                 worst = max(worst, outcome.error)
         if not is_gradient and (gap := relative(recorded, narrow.output)) > ROUNDING_CREDIT:
             own = [
@@ -83,6 +87,19 @@ def judge(trials: Trials, probes: list[Probe] | None = None) -> Outcome:
     is_constant = not segment.inputs and not (pair.has_gradients and trials.shared_parameters[0])
     has_gradients = all(twin.gradients for twin in twins[0]) or is_constant or not is_float(recorded)
     return Outcome("agrees", error=worst, lacks_gradients=pair.has_gradients and not has_gradients)
+
+
+def _with_peak(outcome: Outcome, twins: dict[Probe, tuple[Result, Result]]) -> Outcome:
+    errors = {outcome.probe: outcome.error}
+    for probe, results in twins.items() if outcome.error < _CLEAR else ():
+        if all(_has(result, outcome.quantity) for result in results):
+            errors[probe] = relative(*(_part(result, outcome.quantity) for result in results))
+    clearest = max(errors, key=errors.__getitem__)
+    return replace(outcome, clearest=clearest, peak=errors[clearest])
+
+
+def _has(result: Result, name: str) -> bool:
+    return result.output is not None and (name == OUTPUT or name in result.gradients)
 
 
 def probes_for(trials: Trials) -> list[Probe]:
@@ -123,9 +140,9 @@ def _score(trials: Trials, probe: Probe, name: str, theirs: Result, ours: Result
     noise = max(noise_floor(trials, expected, exact=theirs.exact and ours.exact), UNIT * size)
     [narrow] = trials.run(Request(probe, wide=False, gradients=name != OUTPUT))
     for twin, result in zip((theirs, ours), narrow, strict=True):
-        if result.output is None or (name != OUTPUT and name not in result.gradients):
+        if not _has(result, name):
             continue
-        if probe is not REAL and not relative(_part(twin, OUTPUT), result.output) < CHAOTIC:
+        if probe is not REAL and not relative(_part(twin, OUTPUT), _part(result, OUTPUT)) < CHAOTIC:
             return Outcome("agrees")
         if (own := distance(_part(twin, name), _part(result, name))) < math.inf:
             noise = max(noise, own)
@@ -145,9 +162,7 @@ def _roughness(trials: Trials, probe: Probe, name: str) -> float:
     ]
     found = [0.0]
     for results in zip(*trials.run_on([(request, inputs) for inputs in moved]), strict=True):
-        if all(
-            result.output is not None and (name == OUTPUT or name in result.gradients) for result in results
-        ):
+        if all(_has(result, name) for result in results):
             up, down, middle = (_part(result, name) for result in results)
             found.append(distance(up + down, 2 * middle) / math.sqrt(6))
     return max(found)
@@ -199,7 +214,11 @@ def _is_identical(trials: Trials) -> bool:
             if x in same:
                 if same[x] != y:
                     return False
-            elif y in same.values() or theirs.values[x].dtype != ours.values[y].dtype or not np.array_equal(theirs.values[x], ours.values[y]):
+            elif (
+                y in same.values()
+                or theirs.values[x].dtype != ours.values[y].dtype
+                or not np.array_equal(theirs.values[x], ours.values[y])
+            ):
                 return False
         same.update(zip(a.outputs, b.outputs, strict=True))
     return same.get(segment.output.reference) == segment.output.port

@@ -13,6 +13,7 @@ from xcheck.engine.findings import Tally
 from xcheck.engine.links import MATCH, Link
 from xcheck.engine.measure import FAINT, relative
 from xcheck.engine.pair import Pair
+from xcheck.engine.refining import inner_links
 from xcheck.engine.runs import Run, both
 from xcheck.engine.segments import Cutter
 from xcheck.engine.settling import Judged
@@ -198,4 +199,8 @@ class Comparison:
             links[at : at + 1] = [link]
         if port.tape.failure and (last := last_link(self.pair, links)):
             links.append(last)
-        return Judged(self.pair, Cutter(reference, port, links))
+        judged = Judged(self.pair, Cutter(reference, port, links))
+        if inner := inner_links(judged, self.pairing.anchors):
+            links = [each for link in links for each in (*inner.get(link, ()), link)]
+            judged = Judged(self.pair, Cutter(reference, port, links), judged)
+        return judged

@@ -20,15 +20,18 @@ class Place:
     """The arithmetic of the region, in the framework's words."""
 
 
-def place_of(graph: Graph, nodes: Sequence[int], tensor: int, chosen: int | None = None) -> Place:
-    """The last op that computes; a region that only passes a tensor on is found at the op that reads it."""
+def place_of(
+    graph: Graph, nodes: Sequence[int], tensor: int, chosen: int | None = None, readers: Sequence[int] = ()
+) -> Place:
+    """The last op that computes. Nodes that only pass a tensor on are found where `readers` use it."""
     computing = [at for at in nodes if graph.computes(at)]
-    moving = [at for at in nodes if not graph.data.isdisjoint(graph.nodes[at].outputs)]
-    around = [
-        *graph.readers.get(tensor, ())[-1:],
-        *([graph.producer[tensor]] if tensor in graph.producer else []),
+    moving = [
+        at for at in nodes if not graph.data.isdisjoint(graph.nodes[at].outputs) and not _is_idle(graph, at)
     ]
-    involved = (computing or moving)[::-1] or around
+    using = graph.after([tensor], sorted(set(readers)) or graph.readers.get(tensor, ()))
+    making = [graph.producer[tensor]] if tensor in graph.producer else []
+    around = [*[at for at in using if not _is_idle(graph, at)][:1], *making]
+    involved = computing[::-1] or [*moving[::-1], *around]
     if chosen is not None:
         involved = [chosen, *involved]
     if not involved:
@@ -45,6 +48,14 @@ def place_of(graph: Graph, nodes: Sequence[int], tensor: int, chosen: int | None
     names = [graph.nodes[at].op for at in computing or moving]
     ops = ", ".join(names if len(names) <= 6 else [*names[:3], "...", *names[-2:]]) or "nothing"
     return Place(first.path or first.op, tuple(dict.fromkeys([*lines, *first.lines[1:2]]))[:_MOST_LINES], ops)
+
+
+def _is_idle(graph: Graph, at: int) -> bool:
+    """As an inactive dropout is."""
+    output = graph.nodes[at].outputs[0]
+    return (source := graph.viewed(output)) is not None and np.array_equal(
+        graph.values[source], graph.values[output]
+    )
 
 
 def where_in(expected: Array, actual: Array) -> str | None:

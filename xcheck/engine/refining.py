@@ -1,7 +1,7 @@
 """From a segment that differs to the few ops that are to blame, and to the regions worth fitting."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from xcheck.engine.alignment import Alignment
@@ -9,6 +9,7 @@ from xcheck.engine.graph import Graph
 from xcheck.engine.judge import Outcome
 from xcheck.engine.layout import Layout
 from xcheck.engine.links import MATCH, Link
+from xcheck.engine.measure import FAINT
 from xcheck.engine.pair import Pair
 from xcheck.engine.probes import REAL
 from xcheck.engine.segments import Cutter, Segment
@@ -23,10 +24,10 @@ _REACH = 3
 def refine(pair: Pair, segment: Segment, outcome: Outcome) -> list[Segment]:
     """Parts of the segment that hold its first fault, the narrowest first and the segment last."""
     reference, port = pair.reference.graph, pair.port.graph
-    if outcome.is_gradient or outcome.probe.weight_scale != 1 or not segment.port or not segment.reference:
+    if outcome.is_gradient or outcome.clearest.weight_scale != 1 or not segment.port or not segment.reference:
         return [segment]
     trials = Trials(pair, segment)
-    probe = outcome.probe if outcome.state == "differs" else REAL
+    probe = outcome.clearest
     inputs, inside = trials.inputs(probe), reference.made_by(segment.reference)
     wide = outcome.state == "differs"
     asked = replace(trials.replays(Request(probe, wide), inputs)[0], outputs=tuple(inside))
@@ -34,7 +35,7 @@ def refine(pair: Pair, segment: Segment, outcome: Outcome) -> list[Segment]:
     expected |= {link.reference: value for link, value in zip(segment.inputs, inputs, strict=True)}
     if segment.output.reference not in expected:
         return [segment]
-    tolerance = min(max(outcome.error / 20, _TIGHTEST), MATCH)
+    tolerance = min(max(max(outcome.peak, outcome.error) / 20, _TIGHTEST), MATCH)
     alignment = Alignment(reference, expected, pair.port, segment.inputs, tolerance, wide=wide)
     alignment.advance(segment.port)
     if segment.output.port in alignment.by_port or segment.output.reference in alignment.by_reference:
@@ -47,6 +48,32 @@ def refine(pair: Pair, segment: Segment, outcome: Outcome) -> list[Segment]:
     regions = [cutter.cut(link) for link in reversed(chain) for cutter in (fine, coarse)]
     distinct = {(region.reference, region.port): region for region in [*regions, segment]}
     return list(distinct.values())
+
+
+def inner_links(judged: Judged, anchors: Mapping[int, Sequence[int]]) -> dict[Link, list[Link]]:
+    """More cuts for long segments that fail, by their outputs.
+
+    The sides can come close again by themselves, as after a norm, with several faults before that.
+    """
+    reference, port = judged.pair.reference.graph, judged.pair.port
+    taken, found = {link.port for link in judged.cutter.links}, {}
+    for segment, outcome in judged.failing().items():
+        is_long = (
+            any(at in anchors for at in segment.port) and sum(map(port.graph.computes, segment.port)) > 2
+        )
+        if is_long and segment.output.how != "forced" and outcome.probe is REAL and not outcome.is_gradient:
+            tensors = [*reference.made_by(segment.reference), *(link.reference for link in segment.inputs)]
+            tolerance = min(max(outcome.error / 20, FAINT), MATCH)
+            alignment = Alignment(
+                reference, {t: reference.values[t] for t in tensors}, port, segment.inputs, tolerance
+            )
+            alignment.sweep([segment.output.port], anchors)
+            fresh = [
+                k for k in alignment.links if k.port not in taken and k.reference != segment.output.reference
+            ]
+            taken |= {link.port for link in fresh}
+            found |= {segment.output: fresh} if fresh else {}
+    return found
 
 
 def surroundings(judged: Judged, segment: Segment) -> Iterator[Segment]:
@@ -88,16 +115,4 @@ def first_resized(pair: Pair, segment: Segment) -> Link | None:
 
 
 def _resizing(graph: Graph, nodes: tuple[int, ...]) -> list[int]:
-    """Each such op's result, after any bias and crop that follow it."""
-    found = []
-    for at in nodes:
-        if graph.nodes[at].kind in _RESIZING and graph.computes(at):
-            tensor = graph.nodes[at].outputs[0]
-            while len(readers := graph.readers.get(tensor, ())) == 1 and readers[0] in nodes:
-                node = graph.nodes[readers[0]]
-                is_alone = len(graph.signals.intersection(node.inputs)) == 1
-                if node.kind != "add" or not is_alone:
-                    break
-                tensor = node.outputs[0]
-            found.append(tensor)
-    return found
+    return [graph.shifted(at)[-1] for at in nodes if graph.nodes[at].kind in _RESIZING and graph.computes(at)]

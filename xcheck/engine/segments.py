@@ -39,7 +39,7 @@ class Cutter:
     """`links` are in the order in which they were found."""
 
     def __init__(self, reference: Graph, port: Graph, links: Sequence[Link]) -> None:
-        self.reference, self.port = reference, port
+        self.reference, self.port, self.links = reference, port, links
         self._order = {link: at for at, link in enumerate(links)}
         self._by_reference: dict[int, list[Link]] = defaultdict(list)
         self._by_port: dict[int, list[Link]] = defaultdict(list)

@@ -1,7 +1,6 @@
 """A segment that fails alone may be right in its context. These checks keep such alarms from the user."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
 
 from xcheck.engine.judge import Outcome, judge
 from xcheck.engine.links import Link
@@ -14,28 +13,31 @@ _REACH = 3
 _VANISHED = 1e-2
 
 
-@dataclass
 class Judged:
-    """Every segment's outcome, after those checks."""
+    """Every segment's outcome, after those checks. What `earlier` has judged is not run again."""
 
-    pair: Pair
-    cutter: Cutter
-    outcomes: dict[Segment, Outcome] = field(default_factory=dict)
-    ties: list[Segment] = field(default_factory=list)
-    """Their gradients differ only exactly at a kink."""
-
-    def __post_init__(self) -> None:
-        segments = self.cutter.segments()
+    def __init__(self, pair: Pair, cutter: Cutter, earlier: "Judged | None" = None) -> None:
+        self.pair, self.cutter = pair, cutter
+        self._known: dict[object, Outcome] = earlier._known if earlier else {}
+        segments = cutter.segments()
+        self.outcomes = {segment: self._judge(segment) for segment in segments}
         self.made_by = {segment.output: segment for segment in segments}
         self.readers: dict[Link, list[Segment]] = defaultdict(list)
+        self.ties: list[Segment] = []
+        """Their gradients differ only exactly at a kink."""
         for segment in segments:
-            self.outcomes[segment] = judge(Trials(self.pair, segment))
             for link in segment.inputs:
                 self.readers[link].append(segment)
         for segment in segments:
             if self.outcomes[segment].state == "differs":
                 self._settle(segment)
         self._drop_inherited()
+
+    def _judge(self, segment: Segment) -> Outcome:
+        key = segment.output, segment.inputs, segment.reference, segment.port
+        if key not in self._known:
+            self._known[key] = judge(Trials(self.pair, segment))
+        return self._known[key]
 
     def failing(self) -> dict[Segment, Outcome]:
         return {
@@ -63,7 +65,7 @@ class Judged:
         cleared = []
         for reader in readers:
             longer = self.joined(segment, reader)
-            outcome = judge(Trials(self.pair, longer))
+            outcome = self._judge(longer)
             is_failing = self.outcomes[reader].state == "differs"
             if outcome.state == "agrees" and (is_failing or outcome.error < _VANISHED * min(error, 1e-4)):
                 cleared.append(reader)
@@ -85,7 +87,7 @@ class Judged:
                 break
             for maker in bounding:
                 longer = self.joined(maker, longer)
-            if judge(Trials(self.pair, longer)).state == "agrees":
+            if self._judge(longer).state == "agrees":
                 return True
         return False
 

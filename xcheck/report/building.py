@@ -59,17 +59,27 @@ def shortened(text: str) -> str:
 
 
 def _grouped(findings: Iterable[Finding]) -> list[Finding]:
-    """The same fault in many blocks needs one edit, so it is one finding."""
+    """The same fault in many blocks is one finding."""
     groups: dict[object, list[Finding]] = {}
     for finding in findings:
-        where = finding.lines[:2] or (None if finding.cause else re.sub(r"\d+", "", finding.tensor))
-        if finding.phase == "weights":
-            where = re.sub(r"\d+", "", finding.tensor)
-        what = () if finding.cause in _ONE_FIX else (where, finding.summary)
-        groups.setdefault((finding.side, finding.phase, finding.cause, what), []).append(finding)
+        where: object = finding.lines[:1]
+        if finding.phase == "weights" or not (finding.lines or finding.cause):
+            where = _without_numbers(finding.tensor)
+        what = where, finding.summary if finding.cause else _without_numbers(finding.summary)[:32]
+        key = finding.side, finding.phase, finding.cause, finding.cause in _ONE_FIX or what
+        groups.setdefault(key, []).append(finding)
     return [
-        replace(group[0], places=tuple(dict.fromkeys(f.tensor for f in group))) for group in groups.values()
+        replace(
+            first,
+            places=tuple(dict.fromkeys(finding.tensor for finding in (first, *rest))),
+            lines=tuple(dict.fromkeys([*first.lines, *(line for other in rest for line in other.lines[:2])])),
+        )
+        for first, *rest in groups.values()
     ]
+
+
+def _without_numbers(text: str) -> str:
+    return re.sub(r"\d+", "", text)
 
 
 def _with_code(finding: Finding, generated: Mapping[str, str]) -> Finding:
