@@ -1,0 +1,1 @@
+"""Attention and softmax, fused or written out."""

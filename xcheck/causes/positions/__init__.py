@@ -1,0 +1,1 @@
+"""Rotary positions, and tables of positions."""
