@@ -1,0 +1,1 @@
+"""Finding the settings with which a formula computes what one side of a region does."""
