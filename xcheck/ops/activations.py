@@ -102,7 +102,11 @@ class Softmax(Op):
         if not self.log:
             return softmax(x, self.axis)
         shifted = x - x.max(self.axis, keepdims=True)
-        y: Array = shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True))
+        # The greatest term, exactly 1, is kept out of the sum, where it would swamp the small ones.
+        ties = (shifted == 0).sum(self.axis, x.dtype, keepdims=True) - 1
+        y: Array = shifted - np.log1p(
+            np.exp(shifted).sum(self.axis, keepdims=True, where=shifted != 0) + ties
+        )
         return y
 
 

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from xcheck.ops.base import Convention, Misfit, Op, Settings, Slot, Value, bias_slot, kernel_slot
-from xcheck.ops.checks import at_least, divides, has_rank, one_float, or_default, positive, within
+from xcheck.ops.checks import affordable, at_least, divides, has_rank, one_float, or_default, positive, within
 from xcheck.ops.linear import project
 from xcheck.ops.special import softmax
 from xcheck.tape.data import Array, Shape
@@ -19,7 +19,7 @@ PROJECTIONS = ("query", "key", "value", "out")
 
 @dataclass(frozen=True, kw_only=True)
 class Rotary(Op):
-    """Turns pair j of the d last-axis features at position t by the angle (offset + t) * base ** (-2j / d)."""
+    """Turns pair j of the last axis's d features, at time t, by (offset + t) * base ** (-2j / d)."""
 
     base: float
     interleaved: bool
@@ -68,7 +68,7 @@ def attend(
     if bias is not None:
         scores = scores + bias
     if causal:
-        earlier = np.tri(*scores.shape[-2:], dtype=bool)
+        earlier = np.tri(*scores.shape[-2:], dtype=np.bool_)
         mask = earlier if mask is None else mask & earlier
     if mask is not None:
         scores = np.where(mask, scores, -np.inf)
@@ -153,8 +153,8 @@ class AttentionLayer(Settings):
 
     An optional second input, (batch, time), is a padding mask: 1 or true marks a real token. `scale` defaults
     to 1 / sqrt(features per head). A query that may see no key gives `masked_rows` before the output
-    projection: `zeros` by default in PyTorch and ONNX, else the `mean` of all values. `rotary` is true, or the
-    settings of a `rotary` layer, for queries and keys.
+    projection: `zeros` by default in PyTorch and ONNX, else the `mean` of all values. `rotary` is true, or
+    the settings of a `rotary` layer, for queries and keys.
     """
 
     heads: int
@@ -169,10 +169,11 @@ class AttentionLayer(Settings):
         has_rank(shape, 3, "batch, time, features")
         if len(inputs) > 2 or any(mask.shape != shape[:2] or mask.dtype == "float" for mask in inputs[1:]):
             raise Misfit(
-                f"attention takes a sequence and at most a mask: integers or booleans of shape {list(shape[:2])}",
+                f"attention takes a sequence and at most a mask: ints or bools of shape {list(shape[:2])}",
                 help="it attends within one sequence; in the mask, 1 or true marks a real token",
             )
         head = shape[-1] // divides("heads", self.heads, shape[-1], "features")
+        affordable(shape[0] * self.heads * shape[1] ** 2, "its scores")
         rotary = RotaryLayer() if self.rotary is True else self.rotary
         return Attention(
             heads=self.heads,

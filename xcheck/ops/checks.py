@@ -8,9 +8,24 @@ from xcheck.tape.data import Shape
 
 T = TypeVar("T")
 
+_INNER_ELEMENTS = 2**28
+
 
 def or_default(value: T | None, default: T) -> T:
     return default if value is None else value
+
+
+def listed(shapes: tuple[Shape, ...]) -> str:
+    return ", ".join(str(list(shape)) for shape in shapes)
+
+
+def affordable(elements: int, what: str) -> None:
+    """For what a layer holds on the way, which may be far larger than its input and output."""
+    if elements > _INNER_ELEMENTS:
+        raise Misfit(
+            f"{what} would have {elements:,} elements, over the limit of {_INNER_ELEMENTS:,}",
+            help="use smaller sizes: a small model shows the same differences",
+        )
 
 
 def floats(value: Value) -> Shape:

@@ -2,42 +2,33 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
 from xcheck.ops.base import (
-    CHANNEL_AXIS,
     ChannelAxis,
-    Convention,
     Misfit,
     Op,
-    Settings,
     Slot,
-    Value,
     bias_slot,
     kernel_slot,
 )
-from xcheck.ops.checks import at_least, divides, or_default, sizes
 from xcheck.ops.linear import project
 from xcheck.ops.windows import (
-    Padding,
     PadMode,
     Pads,
-    Sizes,
     all_axes,
-    check_reach,
     extents,
     image_shape,
-    one_image,
     pad,
     positions,
-    resolve_pads,
     spatial,
-    stated_pads,
     taps,
 )
 from xcheck.tape.data import Array, Shape
+
+_FEW_INPUTS = 256
+"""Up to this many inputs a window, one product of whole patches beats a thin one for each tap."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,9 +85,13 @@ class Conv(Convolution):
         counts = spatial(self.shape(inputs[0].shape), self.channel_axis)
         x = np.moveaxis(inputs[0], self.channel_axis, -1)
         x = np.ascontiguousarray(pad(x, all_axes(self.pads, -1), self.pad_mode))
-        y = np.zeros((len(x), *counts, self.features), np.result_type(x, weights["kernel"]))
-        for tap, index in taps(self.kernel, self.stride, self.dilation, counts):
-            y += self._mix(x[index], weights["kernel"][tap])
+        kernel, places = weights["kernel"], taps(self.kernel, self.stride, self.dilation, counts)
+        if self.groups == 1 and kernel.size <= _FEW_INPUTS * self.features:
+            patches = np.concatenate([x[index] for _, index in places], axis=-1)
+            return self._finish(project(patches, kernel.reshape(-1, self.features)), weights)
+        y = np.zeros((len(x), *counts, self.features), np.result_type(x, kernel))
+        for tap, index in places:
+            y += self._mix(x[index], kernel[tap])
         return self._finish(y, weights)
 
 
@@ -130,156 +125,6 @@ class ConvTranspose(Convolution):
         return self._finish(pad(y, all_axes(tuple((-a, -b) for a, b in self.pads), -1)), weights)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Sliding(Settings):
-    kernel: Sizes
-    stride: Sizes = 1
-    padding: Padding | None = None
-    dilation: Sizes = 1
-    bias: bool = True
-    RANK: ClassVar[int]
-
-    def _window(self) -> tuple[Shape, Shape, Shape]:
-        kernel, stride = sizes("kernel", self.kernel, self.RANK), sizes("stride", self.stride, self.RANK)
-        return kernel, stride, sizes("dilation", self.dilation, self.RANK)
-
-    def _padding(self, convention: Convention) -> Padding:
-        default: Padding = "same" if convention == "jax" else "valid"
-        return or_default(self.padding, default)
-
-    def _conv(self, convention: Convention, shape: Shape, features: int, groups: int, mode: PadMode) -> Conv:
-        kernel, stride, dilation = self._window()
-        space = spatial(shape, CHANNEL_AXIS[convention])
-        pads = resolve_pads(self._padding(convention), space, extents(kernel, dilation), stride)
-        check_reach(pads, space, mode)
-        return Conv(
-            features=features,
-            kernel=kernel,
-            stride=stride,
-            dilation=dilation,
-            pads=pads,
-            groups=groups,
-            bias=self.bias,
-            channel_axis=CHANNEL_AXIS[convention],
-            pad_mode=mode,
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Grouped(_Sliding):
-    features: int
-    groups: int = 1
-
-    def _image(self, convention: Convention, inputs: tuple[Value, ...]) -> Shape:
-        shape = one_image(inputs, self.RANK, convention)
-        divides("groups", self.groups, shape[CHANNEL_AXIS[convention]], "input channels")
-        divides("groups", self.groups, at_least("features", self.features), "features")
-        return shape
-
-
-@dataclass(frozen=True, kw_only=True)
-class Conv2dLayer(_Grouped):
-    """A convolution over height and width, to `features` channels.
-
-    `kernel`, `stride` and `dilation` are a number, or one for each axis. `padding` is `same` (TensorFlow's
-    rule), `valid`, a number, or for each axis a number or [before, after]; its default is `same` in JAX,
-    else `valid`. `padding_mode` fills the border as `pad` does.
-    """
-
-    padding_mode: PadMode = "constant"
-    RANK = 2
-
-    def resolve(self, convention: Convention, *inputs: Value) -> Op:
-        shape = self._image(convention, inputs)
-        return self._conv(convention, shape, self.features, self.groups, self.padding_mode)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Conv1dLayer(Conv2dLayer):
-    """`conv2d` over one spatial axis."""
-
-    RANK = 1
-
-
-@dataclass(frozen=True, kw_only=True)
-class Conv3dLayer(Conv2dLayer):
-    """`conv2d` over three spatial axes."""
-
-    RANK = 3
-
-
-@dataclass(frozen=True, kw_only=True)
-class DepthwiseConv2dLayer(_Sliding):
-    """`conv2d` with one group for each input channel, which gives `multiplier` output channels."""
-
-    multiplier: int = 1
-    RANK = 2
-
-    def resolve(self, convention: Convention, *inputs: Value) -> Op:
-        shape = one_image(inputs, self.RANK, convention)
-        channels = shape[CHANNEL_AXIS[convention]]
-        features = channels * at_least("multiplier", self.multiplier)
-        return self._conv(convention, shape, features, channels, "constant")
-
-
-@dataclass(frozen=True, kw_only=True)
-class DepthwiseConv1dLayer(DepthwiseConv2dLayer):
-    """`depthwise_conv2d` over one spatial axis."""
-
-    RANK = 1
-
-
-@dataclass(frozen=True, kw_only=True)
-class ConvTranspose2dLayer(_Grouped):
-    """A transposed convolution over height and width, with the settings of `conv2d`.
-
-    `same` gives n * stride outputs. A number is cropped from each end of the full result, except in JAX,
-    where it pads the stretched input and so crops kernel - 1 - padding. In JAX and TensorFlow `valid` gives
-    at least n * stride outputs. `output_padding`, less than the stride, lengthens the end.
-    """
-
-    output_padding: Sizes | None = None
-    RANK = 2
-
-    def resolve(self, convention: Convention, *inputs: Value) -> Op:
-        self._image(convention, inputs)
-        kernel, stride, dilation = self._window()
-        extra = sizes("output_padding", or_default(self.output_padding, 0), self.RANK, least=0)
-        if any(more >= step for more, step in zip(extra, stride, strict=True)):
-            raise Misfit(
-                "`output_padding` must be less than the stride",
-                setting="output_padding",
-                help="lengthen the result further with `pad`",
-            )
-        crops = self._crops(convention, extents(kernel, dilation), stride)
-        return ConvTranspose(
-            features=self.features,
-            kernel=kernel,
-            stride=stride,
-            dilation=dilation,
-            groups=self.groups,
-            pads=tuple((before, after - more) for (before, after), more in zip(crops, extra, strict=True)),
-            bias=self.bias,
-            channel_axis=CHANNEL_AXIS[convention],
-        )
-
-    def _crops(self, convention: Convention, extent: Shape, stride: Shape) -> Pads:
-        padding = self._padding(convention)
-        if padding == "same":
-            if self.output_padding is not None:
-                raise Misfit(
-                    "`same` already fixes the output's size at n * stride",
-                    setting="output_padding",
-                    help="remove `output_padding`, or give `padding` as numbers",
-                )
-            return same_crops(extent, stride)
-        if padding == "valid":
-            lengthens = CHANNEL_AXIS[convention] == -1 and self.output_padding is None
-            return valid_crops(extent, stride) if lengthens else stated_pads(0, self.RANK)
-        pads = stated_pads(padding, self.RANK)
-        return opposite_pads(pads, extent) if convention == "jax" else pads
-
-
 def same_crops(extent: Shape, stride: Shape) -> Pads:
     spare = [k - s for k, s in zip(extent, stride, strict=True)]
     return tuple((max(total, 0) // 2, total - max(total, 0) // 2) for total in spare)
@@ -293,17 +138,3 @@ def valid_crops(extent: Shape, stride: Shape) -> Pads:
 def opposite_pads(pads: Pads, extent: Shape) -> Pads:
     """Turns crops of the full result into pads of the stretched input, and back."""
     return tuple((k - 1 - before, k - 1 - after) for (before, after), k in zip(pads, extent, strict=True))
-
-
-@dataclass(frozen=True, kw_only=True)
-class ConvTranspose1dLayer(ConvTranspose2dLayer):
-    """`conv_transpose2d` over one spatial axis."""
-
-    RANK = 1
-
-
-@dataclass(frozen=True, kw_only=True)
-class ConvTranspose3dLayer(ConvTranspose2dLayer):
-    """`conv_transpose2d` over three spatial axes."""
-
-    RANK = 3

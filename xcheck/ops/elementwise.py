@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from xcheck.ops.base import CHANNEL_AXIS, Convention, Misfit, Op, Settings, Slot, Value
-from xcheck.ops.checks import axis_of, either, one_float, or_default, positive, several_floats, within
+from xcheck.ops.checks import axis_of, either, listed, one_float, or_default, positive, several_floats, within
 from xcheck.ops.norms import complement
 from xcheck.tape.data import Array, Shape
 
@@ -21,7 +21,7 @@ class Combine(Op):
     def shape(self, *inputs: Shape) -> Shape:
         if len(set(map(len, inputs))) > 1 or any(len({1, *sizes}) > 2 for sizes in zip(*inputs, strict=True)):
             raise Misfit(
-                f"cannot {self.how} tensors of shapes {', '.join(str(list(shape)) for shape in inputs)}",
+                f"cannot {self.how} tensors of shapes {listed(inputs)}",
                 help="they need the same number of axes, and on each the same size or 1",
             )
         return tuple(map(max, zip(*inputs, strict=True)))
@@ -51,7 +51,8 @@ class Normalize(Op):
 
     def apply(self, inputs: tuple[Array, ...], weights: dict[str, Array]) -> Array:
         x = np.moveaxis(inputs[0], self.axis, -1)
-        return np.moveaxis((x - np.array(self.mean, x.dtype)) / np.array(self.std, x.dtype), -1, self.axis)
+        y: Array = (x - np.array(self.mean, x.dtype)) / np.array(self.std, x.dtype)
+        return np.moveaxis(y, -1, self.axis)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,8 +112,8 @@ class NormalizeLayer(Settings):
 class DropoutLayer(Settings):
     """Drops a share `rate` of the elements, or keeps a share `keep_prob`, and rescales the rest.
 
-    Like every layer it runs in inference mode, where it does nothing. `active` turns it on, with one mask that
-    all frameworks share. A literal dropout takes the number as its rate, even if it is a `keep_prob`.
+    Like every layer it runs in inference mode, where it does nothing. `active` turns it on, with one mask
+    that all frameworks share. A literal dropout takes the number as its rate, even if it is a `keep_prob`.
     """
 
     rate: float | None = None

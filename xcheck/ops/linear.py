@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from xcheck.ops.base import Convention, Misfit, Op, Settings, Slot, Value, bias_slot, kernel_slot
 from xcheck.ops.checks import at_least, one_float, only
 from xcheck.tape.data import Array, Shape
 
 
 def project(x: Array, kernel: Array, bias: Array | None = None) -> Array:
-    y: Array = (x.reshape(-1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], -1)
+    y: Array = np.tensordot(x, kernel, 1)
     return y if bias is None else y + bias
 
 

@@ -40,7 +40,7 @@ class Norm(Op):
     stored: bool = False
     """Use the slots `mean` and `variance`, not the input's own statistics."""
     update_rate: float = 0.1
-    """The share of a new batch in the stored statistics: PyTorch's momentum. It does not affect the output."""
+    """The share of a new batch in the stored statistics: PyTorch's momentum. The output ignores it."""
 
     def family(self, rank: int) -> Family | None:
         """The stock layer that has this formula, if one does."""
@@ -194,7 +194,10 @@ class GroupNormLayer(_NormLayer):
 
 @dataclass(frozen=True, kw_only=True)
 class InstanceNormLayer(_NormLayer):
-    """Normalises each channel of each example. `eps` is as in `layer_norm`; PyTorch is not `affine` by default."""
+    """Normalises each channel of each example.
+
+    `eps` is as in `layer_norm`. PyTorch alone is not `affine` by default.
+    """
 
     def resolve(self, convention: Convention, *inputs: Value) -> Op:
         shape, channel = one_float(inputs, 3), CHANNEL_AXIS[convention]

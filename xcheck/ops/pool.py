@@ -14,6 +14,7 @@ from xcheck.ops.windows import (
     Pads,
     Sizes,
     all_axes,
+    check_padded_size,
     image_shape,
     one_image,
     pad,
@@ -120,6 +121,7 @@ class _PoolLayer(Settings):
                 setting="padding",
                 help="pad by less than `kernel`",
             )
+        check_padded_size(inputs[0].shape, all_axes(pads, CHANNEL_AXIS[convention]))
         return Pool(
             reduction="max",
             kernel=kernel,

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from xcheck.ops.base import CHANNEL_AXIS, ChannelAxis, Convention, Misfit, Op, Settings, Value
-from xcheck.ops.checks import either, or_default, per_axis, positive, sizes
+from xcheck.ops.checks import affordable, either, or_default, per_axis, positive, sizes
 from xcheck.ops.windows import Sizes, image_shape, one_image, spatial, spatial_axes
 from xcheck.tape.data import Array, Shape
 
@@ -62,7 +62,8 @@ class Resize(Op):
         """The input that `nearest` copies to each output."""
         above, below = self._places(old, new)
         nudge = {"floor": 0, "ceil": 2 * below - 1, "half_up": below, "half_down": below - 1}[self.rounding]
-        return np.clip((2 * above + nudge) // (2 * below), 0, old - 1)
+        rounded: Array = (2 * above + nudge) // (2 * below)
+        return rounded.clip(0, old - 1)
 
     def matrix(self, old: int, new: int) -> Array:
         """(new, old): each input's share in each output."""
@@ -130,6 +131,8 @@ class ResizeLayer(Settings):
             if convention == "torch":
                 return replace(op, coordinates="asymmetric", rounding="floor")
             return replace(op, rounding="half_down") if convention == "onnx" else op
+        for old, new in zip(space, op.size, strict=True):
+            affordable(8 * old * new, "its filter's tables")
         antialias = or_default(self.antialias, convention == "jax" and not self.align_corners)
         op = replace(op, method="linear" if method == "bilinear" else "cubic", antialias=antialias)
         return in_style_of(convention, op)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from xcheck.ops.base import CHANNEL_AXIS, Convention, Misfit, Op, Settings, Value
-from xcheck.ops.checks import axis_of, one_float, or_default, several_floats, within
+from xcheck.ops.checks import axis_of, listed, one_float, or_default, several_floats, within
 from xcheck.ops.windows import Amounts, PadMode, Pads, all_axes, check_reach, pad, stated_pads
 from xcheck.tape.data import Array, Shape
 
@@ -83,7 +83,7 @@ class Concat(Op):
         axis = axis_of("axis", self.axis, inputs[0])
         if len({(len(shape), *shape[:axis], *shape[axis + 1 :]) for shape in inputs}) > 1:
             raise Misfit(
-                f"shapes {', '.join(str(list(shape)) for shape in inputs)} cannot be joined on axis {self.axis}",
+                f"shapes {listed(inputs)} cannot be joined on axis {self.axis}",
                 help="they must agree on every other axis; `axis` chooses the one that may differ",
             )
         return (*inputs[0][:axis], sum(shape[axis] for shape in inputs), *inputs[0][axis + 1 :])
@@ -131,8 +131,9 @@ class TransposeLayer(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class PadLayer(Settings):
-    """Pads the spatial axes by a number, or each by a number or [before, after]; a longer list covers all axes.
+    """Pads the spatial axes by a number, or each by a number or [before, after].
 
+    A list as long as the input's shape pads every axis.
     `mode` is `constant` (with `value`), `reflect` (about the border element), `symmetric` (which repeats
     that element), `edge` or `wrap`.
     """

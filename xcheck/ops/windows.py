@@ -1,12 +1,13 @@
 """What convolution, pooling and padding share: image layouts, pads and sliding windows."""
 
+import math
 from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from xcheck.ops.base import CHANNEL_AXIS, ChannelAxis, Convention, Misfit, Value
-from xcheck.ops.checks import at_least, floats, has_rank, only
+from xcheck.ops.checks import affordable, at_least, floats, has_rank, only
 from xcheck.tape.data import Array, Shape
 
 Pads: TypeAlias = tuple[tuple[int, int], ...]
@@ -81,6 +82,10 @@ def check_reach(pads: Pads, shape: Shape, mode: PadMode) -> None:
             )
 
 
+def check_padded_size(shape: Shape, pads: Pads) -> None:
+    affordable(math.prod(n + sum(pair) for n, pair in zip(shape, pads, strict=True)), "the padded input")
+
+
 def positions(space: Shape, extent: Shape, stride: Shape, pads: Pads) -> Shape:
     """How many windows fit along each axis."""
     padded = [n + sum(pair) for n, pair in zip(space, pads, strict=True)]
@@ -94,10 +99,12 @@ def positions(space: Shape, extent: Shape, stride: Shape, pads: Pads) -> Shape:
 
 
 def pad(x: Array, pads: Pads, mode: PadMode = "constant", value: float = 0.0) -> Array:
-    """A negative amount crops."""
+    """A negative amount crops; a border is copied from what is left."""
+    if mode != "constant":
+        left = pad(x, tuple((min(a, 0), min(b, 0)) for a, b in pads))
+        return np.pad(left, np.maximum(pads, 0), mode)
     if any(max(pair) > 0 for pair in pads):
-        widths = np.maximum(pads, 0)
-        x = np.pad(x, widths, constant_values=value) if mode == "constant" else np.pad(x, widths, mode)
+        x = np.pad(x, np.maximum(pads, 0), constant_values=value)
     return x[tuple(slice(max(-a, 0), n + min(b, 0)) for n, (a, b) in zip(x.shape, pads, strict=True))]
 
 

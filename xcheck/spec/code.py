@@ -34,6 +34,11 @@ def compact(sizes: Any) -> Any:
     return sizes[0] if is_uniform else sizes
 
 
+def frozen(value: Any) -> Any:
+    """Lists as tuples, which every framework takes."""
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+
 def quote(value: Any) -> str:
     """Source that evaluates to plain data."""
     if isinstance(value, Code):
@@ -75,7 +80,7 @@ def atom(expression: str) -> str:
 
 
 class Names:
-    """Unique identifiers. All but `x` hold a digit, so none is a keyword, an import or a model's attribute."""
+    """Unique identifiers. All but `x` hold a digit, unlike keywords, imports and a model's own methods."""
 
     def __init__(self) -> None:
         self._taken = {"bfloat16"}  # A method of PyTorch's modules.

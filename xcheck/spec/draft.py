@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeAlias
 from xcheck.errors import XcheckError
 from xcheck.ops.base import ChannelAxis, Op, Value
 from xcheck.ops.windows import PadMode, Pads
-from xcheck.spec.code import Implied, Names, atom, call, compact, quote, unless
+from xcheck.spec.code import Implied, Names, atom, call, compact, frozen, quote, unless
 from xcheck.tape.data import Array, Shape
 
 Placing: TypeAlias = Callable[[Mapping[str, Array]], Array]
@@ -78,7 +78,7 @@ class Draft:
     def namesake(self, function: str, /, *operands: Any, leading: int = 0, **keywords: Any) -> str:
         """The call that takes the native arguments. The first `leading` keywords are written by position."""
         self.callee, self.arguments = function, keywords
-        merged = keywords | dict(self.native)
+        merged = keywords | {key: frozen(value) for key, value in self.native.items()}
         first = [quote(merged.pop(key)) for key in list(keywords)[:leading]]
         return call(function, *operands, *first, **merged)
 
@@ -139,7 +139,7 @@ class Draft:
         expression = self.writer.builder(self)(self, self.op)
         if self.native and self.callee is None:
             raise XcheckError(
-                f"it is written out in {self.writer.title}, so nothing takes the argument {quote(min(self.native))}\n"
+                f"{self.writer.title} writes it out, so nothing takes {quote(min(self.native))}\n"
                 "help: write `{}` for it under `literal`"
             )
         return expression
@@ -155,7 +155,7 @@ class Writer(ABC):
     title: ClassVar[str]
     channel_axis: ClassVar[ChannelAxis]
     template: ClassVar[str]
-    """The module, with `$parameters`, `$inputs` and `$outputs`, and the lines `$helpers`, `$setup`, `$body`."""
+    """The module, with `$parameters`, `$inputs`, `$outputs` and the lines `$helpers`, `$setup`, `$body`."""
     arrays: ClassVar[str]
     """The name under which the template imports its NumPy-like functions."""
     activations: ClassVar[str]

@@ -44,7 +44,7 @@ class Program:
         Elements that have no source are zero. A literal layer's weight is left out if the formula lacks it,
         or gives it another shape.
         """
-        placed = {}
+        placed: dict[str, Array] = {}
         for layer, draft in self._drafts.items():
             names = draft.op.slots(*(value.shape for value in draft.values))
             slots = {slot: weights[f"{layer}.{slot}"] for slot in names}
@@ -90,10 +90,12 @@ def write(
     template = Template(writer.template).safe_substitute(
         parameters=", ".join(taken),
         inputs=", ".join(declared),
-        outputs=quote(tuple(Code(variables[layer.name]) for layer in plan.layers[0 if every_layer else -1 :])),
+        outputs=quote(
+            tuple(Code(variables[layer.name]) for layer in plan.layers[0 if every_layer else -1 :])
+        ),
     )
     helpers = dict.fromkeys(helper for draft in drafts.values() for helper in draft.helpers)
-    blocks = {
+    blocks: dict[str, Sequence[tuple[str | None, str]]] = {
         "$helpers": [(None, line) for helper in helpers for line in f"\n\n{helper}".splitlines()],
         "$setup": [(name, line) for name, draft in drafts.items() for line in draft.setup],
         "$body": body,

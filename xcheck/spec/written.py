@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from operator import itemgetter
 from typing import cast, get_args
 
@@ -34,7 +35,8 @@ def rotary(x, base, interleaved=False, offset=0):
     angles = angles[:, None] if len(x.shape) == 4 else angles
     cos, sin = {np}.cos(angles), {np}.sin(angles)
     a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
-    return {np}.reshape({np}.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2), x.shape)
+    pairs = {np}.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2)
+    return {np}.reshape(pairs, x.shape)
 """
 
 _GRU = """\
@@ -101,7 +103,7 @@ def norm(d: Draft, op: Norm) -> str:
     if op.groups > 1:
         raise Inexpressible(f"{d.writer.title} has no group norm with this variance")
     shape = tuple(size if axis in op.weight_axes else 1 for axis, size in enumerate(d.shape))
-    mean, sqrt = d.writer.mean, lambda x: d.writer.function("sqrt", x)
+    mean, sqrt = d.writer.mean, partial(d.writer.function, "sqrt")
     if op.stored:
         centred, variance = f"({d.x} - {variable(d, 'mean', shape)})", variable(d, "variance", shape)
     else:
@@ -189,10 +191,13 @@ def zero_filled(slot: str, like: str) -> Placing:
     return lambda slots: slots.get(slot, np.zeros_like(slots[like]))
 
 
+def _has_usual_scale(d: Draft, op: Attention) -> bool:
+    return math.isclose(op.scale, (d.shape[-1] // op.heads) ** -0.5, rel_tol=1e-12)
+
+
 def is_stock_attention(d: Draft, op: Attention, masked_rows: str) -> bool:
-    """Whether a stock layer will do. It has the usual scale and these `masked_rows`, as a literal one gets."""
-    is_usual = math.isclose(op.scale, (d.shape[-1] // op.heads) ** -0.5, rel_tol=1e-12)
-    agrees = is_usual and (len(d.operands) == 1 or op.masked_rows == masked_rows)
+    """Whether to use the stock layer, which has the usual scale and these `masked_rows`."""
+    agrees = _has_usual_scale(d, op) and (len(d.operands) == 1 or op.masked_rows == masked_rows)
     return op.rotary is None and (agrees or d.literal)
 
 
@@ -214,7 +219,8 @@ def attention(d: Draft, op: Attention, core: Callable[[str | None], str], masked
         bias = itemgetter(f"{part}_bias") if op.bias else None
         return d.writer.dense(d, d.identifier(part), (width, width), itemgetter(f"{part}_kernel"), bias)
 
-    d.note(f"written out: {d.writer.title}'s attention layer has no such scale, rotary or masked rows")
+    lacks = "rotary positions" if op.rotary else "such masked rows" if _has_usual_scale(d, op) else "scale"
+    d.note(f"written out: {d.writer.title}'s attention layer has no {lacks}")
     for part in ("query", "key", "value"):
         split = function("reshape", f"{dense(part)}({d.x})", (-1, time, op.heads, width // op.heads))
         d.let(part[0], rotary(d, op.rotary, split) if op.rotary and part != "value" else split)

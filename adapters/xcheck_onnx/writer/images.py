@@ -92,15 +92,22 @@ def resize(d: Draft, op: Resize) -> str:
             "align_corners" if d.states("align_corners") else Implied()
         )
     else:
-        # Antialiasing does nothing when enlarging, where ONNX Runtime's kernel for it is not exact.
-        forms = [replace(op, phases=None, antialias=False), replace(op, phases=None)]
+        forms = [replace(op, phases=None)]
         if op.method == "nearest":
             forms.append(images.plain_resize(op))
         if (form := images.first_match(d, op, [(form, form) for form in forms])) is None:
             return images.gathered_resize(d, op)
         options = _resize_attributes(form)
     shape = [d.shape[0], d.shape[op.channel_axis], *op.size]
-    return d.in_own_layout(op.channel_axis, lambda x: d.namesake("g.Resize", x, None, None, shape, **options))
+    if op.method != "cubic" or op.channel_axis == 1 or d.brief:
+        return d.in_own_layout(
+            op.channel_axis, lambda x: d.namesake("g.Resize", x, None, None, shape, **options)
+        )
+    d.note("Einsum: ONNX Runtime would move a Transpose past the cubic Resize, and then refuse it")
+    resized = d.namesake(
+        "g.Resize", call("g.Einsum", d.x, equation="nhwc->nchw"), None, None, shape, **options
+    )
+    return call("g.Einsum", resized, equation="nchw->nhwc")
 
 
 def _resize_attributes(op: Resize) -> dict[str, Any]:

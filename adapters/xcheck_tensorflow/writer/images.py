@@ -57,6 +57,12 @@ def _layer(
     return built(d, constructor, any_with(d.rank, channels))
 
 
+def _is_same(d: Draft, op: Conv | Pool, pads: Pads, extent: Shape, stride: Shape) -> bool:
+    """Whether `same` gives these pads. TensorFlow's 3-D kernels misplace windows that leave gaps."""
+    is_sound = len(extent) < 3 or all(step <= size for step, size in zip(stride, extent, strict=True))
+    return is_sound and pads == same_pads(spatial(d.shape, op.channel_axis), extent, stride)
+
+
 def conv(d: Draft, op: Conv) -> str:
     rank, channels = len(op.kernel), d.shape[op.channel_axis]
     subsamples = max(op.stride) > 1 and max(op.dilation) > 1 and not d.literal
@@ -66,13 +72,12 @@ def conv(d: Draft, op: Conv) -> str:
     is_depthwise = asks_for_it if d.literal else can_be_depthwise and (channels > 1 or asks_for_it)
 
     def inner(x: str) -> str:
-        same = same_pads(spatial(d.shape, op.channel_axis), op.extent, stride)
         padding = d.states("padding")
         if not d.literal and images.is_padded(op.pads):
-            if op.pads == same and op.pad_mode == "constant":
+            if _is_same(d, op, op.pads, op.extent, stride) and op.pad_mode == "constant":
                 padding = "same"
             else:
-                d.note("padded first: Keras's layer has only `same` and `valid`")
+                d.note("padded first: Keras's layer cannot pad this way")
                 x = images.pad_image(d, x, op.channel_axis, op.pads, op.pad_mode)
         if is_depthwise:
             name = f"DepthwiseConv{rank}D"
@@ -127,9 +132,7 @@ def _stretched(d: Draft, op: ConvTranspose, x: str) -> str:
 
 def pool(d: Draft, op: Pool) -> str:
     pads, kernel = op.reach(d.shape), compact(op.kernel)
-    is_same = (
-        pads == same_pads(spatial(d.shape, op.channel_axis), op.kernel, op.stride) and op.pad_value is None
-    )
+    is_same = _is_same(d, op, pads, op.kernel, op.stride) and op.pad_value is None
     padding = d.states("padding") if d.literal else "same" if is_same and images.is_padded(pads) else None
     constructor = d.namesake(
         f"layers.{'Max' if op.reduction == 'max' else 'Average'}Pooling{len(op.kernel)}D",

@@ -53,7 +53,7 @@ def softmax(d: Draft, op: Softmax) -> str:
 def norm(d: Draft, op: Norm) -> str:
     if (family := written.family(d, op)) is None:
         return written.norm(d, op)
-    options: dict[str, Any] = {"epsilon": d.given("eps", op.eps)}
+    options: dict[str, Any] = {"axis": Implied(-1), "epsilon": d.given("eps", op.eps)}
     if len(op.weight_axes) > 1:
         options["axis"] = list(range(-len(op.axes), 0))
     if family == "rms_norm" and not op.scale:
@@ -67,7 +67,7 @@ def norm(d: Draft, op: Norm) -> str:
     if name == "Batch":
         momentum = d.states("momentum") if d.literal else complement(op.update_rate)
         options["momentum"] = d.given("momentum", momentum, 0.99)
-    constructor = d.namesake(f"layers.{name}Normalization", **{"axis": Implied(-1)} | options, **named(d))
+    constructor = d.namesake(f"layers.{name}Normalization", **options, **named(d))
     if not d.changes("axis"):
         if d.native.get("scale", True):
             d.place("scale" if name == "RMS" else "gamma", "scale")

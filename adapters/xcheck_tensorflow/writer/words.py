@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from xcheck.errors import XcheckError
 from xcheck.ops.windows import PadMode, Pads
 from xcheck.spec.code import call, unless
 from xcheck.spec.draft import Draft, Placing, Writer
@@ -33,6 +34,8 @@ def build():
 
 def named(d: Draft, *initialisers: str, name: str | None = None) -> dict[str, Any]:
     """The last arguments of a layer: no random initialisers, and the name by which its weights go."""
+    if "name" in d.native:
+        raise XcheckError("its Keras name follows from the layer's own\nhelp: remove `name` under `literal`")
     return {f"{part}_initializer": d.extra("zeros") for part in initialisers} | {
         "name": d.extra(name or d.name)
     }
