@@ -65,7 +65,6 @@ def test_defaults_are_the_references(kind, settings, field, expected):
         ("attention", {"heads": 4}, [SEQUENCE], "heads", "6 features"),
         ("attention", {"heads": 2, "rotary": True}, [SEQUENCE], None, "pairs"),
         ("attention", {"heads": 2}, [SEQUENCE, SEQUENCE], None, "mask"),
-        ("attention", {"heads": 1}, [Value((1, 10**5, 2))], None, "limit"),
         ("resize", {"scale": 1.3}, [IMAGE], "scale", "round"),
         ("reshape", {"shape": [7, -1]}, [IMAGE], "shape", "1024 elements"),
         ("pad", {"padding": 8, "mode": "reflect"}, [IMAGE], "padding", "size 8"),

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from xcheck.ops.base import Convention, Misfit, Op, Settings, Slot, Value, bias_slot, kernel_slot
-from xcheck.ops.checks import affordable, at_least, divides, has_rank, one_float, or_default, positive, within
+from xcheck.ops.checks import at_least, divides, has_rank, one_float, or_default, positive, within
 from xcheck.ops.linear import project
 from xcheck.ops.special import softmax
 from xcheck.tape.data import Array, Shape
@@ -173,7 +173,6 @@ class AttentionLayer(Settings):
                 help="it attends within one sequence; in the mask, 1 or true marks a real token",
             )
         head = shape[-1] // divides("heads", self.heads, shape[-1], "features")
-        affordable(shape[0] * self.heads * shape[1] ** 2, "its scores")
         rotary = RotaryLayer() if self.rotary is True else self.rotary
         return Attention(
             heads=self.heads,
