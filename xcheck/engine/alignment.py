@@ -5,7 +5,7 @@ from itertools import chain, product
 
 from xcheck.engine.graph import Graph
 from xcheck.engine.layout import Layout, layouts
-from xcheck.engine.links import Link, Matcher, linkable
+from xcheck.engine.links import Link, Matcher
 from xcheck.engine.measure import distance, norm
 from xcheck.engine.runs import Run
 from xcheck.tape.data import Array
@@ -31,7 +31,7 @@ class Alignment:
         wide: bool = False,
     ) -> None:
         self.reference, self.expected, self.port, self.wide = reference, expected, port, wide
-        self.matcher = Matcher(reference, expected, tolerance)
+        self.matcher = Matcher(reference, expected, port.graph, tolerance)
         self.links: list[Link] = []
         self.by_port: dict[int, Link] = {}
         self.by_reference: dict[int, Link] = {}
@@ -105,8 +105,7 @@ class Alignment:
         return nodes if any(map(graph.computes, nodes)) else ()
 
     def _matches(self, values: Mapping[int, Array]) -> list[Link]:
-        free = [t for t in linkable(self.port.graph, values, values) if t not in self.by_port]
-        return self.matcher.match({tensor: values[tensor] for tensor in free}, self.by_reference)
+        return self.matcher.match(values, self.by_port, self.by_reference)
 
     def _replay(self, nodes: Sequence[int], feeds: Mapping[int, Array], outputs: Sequence[int]) -> Replay:
         graph = self.port.graph

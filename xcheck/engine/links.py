@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Literal
 
 import numpy as np
@@ -17,6 +18,7 @@ MATCH = 4e-3
 """Tensors this close are taken for the same one. Whether they agree is judged later, in float64."""
 _FEW = 32
 _CHANCE = 3e-5
+_VIEWS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,33 +40,40 @@ class _Print:
 
     mean: float
     spread: float
+    low: float
+    high: float
 
 
 class Matcher:
     """Looks up the port's tensors among the reference's."""
 
-    def __init__(self, graph: Graph, values: Mapping[int, Array], tolerance: float) -> None:
-        self.values, self.tolerance = values, tolerance
-        self._prints = {t: p for t in linkable(graph, values, values) if (p := _print(values[t]))}
+    def __init__(self, reference: Graph, values: Mapping[int, Array], port: Graph, tolerance: float) -> None:
+        self.reference, self.values, self.port, self.tolerance = reference, values, port, tolerance
+        self._prints = {t: p for t in _linkable(reference, values) if (p := _print(values[t]))}
         by_size = defaultdict(list)
         for tensor, found in self._prints.items():
-            by_size[values[tensor].size].append((tensor, found.mean, found.spread))
+            by_size[values[tensor].size].append((tensor, found.mean, found.spread, found.low, found.high))
         self._tables = {size: np.array(rows).T for size, rows in by_size.items()}
 
-    def match(self, values: Mapping[int, Array], taken: Container[int]) -> list[Link]:
-        """Pair each of the port's `values` with the closest free tensor, the closest pairs first."""
+    def match(self, values: Mapping[int, Array], ours: Container[int], theirs: Container[int]) -> list[Link]:
+        """Pair each of the port's `values` with the closest tensor; `ours` and `theirs` are linked already."""
         options = [
-            (error, tensor, found, layout)
-            for tensor, value in values.items()
-            for found in self._similar(value)
-            if found not in taken
-            for error, layout in self._arranged(found, value)
+            (*option, tensor, found)
+            for tensor in _linkable(self.port, values)
+            if tensor not in ours
+            for found in self._similar(values[tensor])
+            if found not in theirs and (option := self._arranged(found, tensor, values))
         ]
         links: dict[int, Link] = {}
         used = set()
-        for _, tensor, found, layout in sorted(options, key=lambda option: option[:3]):
-            if tensor not in links and found not in used:
-                links[tensor] = Link(found, tensor, layout, "matched")
+        for _, link, tensor, found in sorted(options, key=lambda option: (option[0], *option[2:])):
+            if (
+                tensor not in links
+                and found not in used
+                and link.port not in ours
+                and link.reference not in theirs
+            ):
+                links[tensor] = link
                 used.add(found)
         return [links[tensor] for tensor in sorted(links)]
 
@@ -75,7 +84,9 @@ class Matcher:
         return distance(expected, link.layout.to_reference(value)) <= self._allowed(expected.size) * scale
 
     def can_match(self, tensor: int) -> bool:
-        return tensor in self.values and (tensor in self._prints or not _is_masked(self.values[tensor]))
+        if tensor in self._prints or tensor not in self.values:
+            return tensor in self._prints
+        return not _is_masked(float(self.values[tensor].min()), float(self.values[tensor].max()))
 
     def _allowed(self, size: int) -> float:
         """A handful of numbers can be close by chance."""
@@ -84,24 +95,47 @@ class Matcher:
     def _similar(self, value: Array) -> list[int]:
         if value.size not in self._tables or not (found := _print(value)):
             return []
-        tensors, means, spreads = self._tables[value.size]
-        slack = (self._allowed(value.size) + 1e-5) * spreads + 1e-6 * abs(found.mean)
+        tensors, means, spreads, lows, highs = self._tables[value.size]
+        allowed = self._allowed(value.size) + 1e-5
+        slack = allowed * spreads + 1e-6 * abs(found.mean)
         near = (abs(spreads - found.spread) <= slack) & (abs(means - found.mean) <= slack)
+        near &= (
+            np.maximum(abs(lows - found.low), abs(highs - found.high)) <= 8 * allowed * (highs - lows) + slack
+        )
         return [int(tensor) for tensor in tensors[near]]
 
-    def _arranged(self, tensor: int, value: Array) -> list[tuple[float, Layout]]:
-        expected = self.values[tensor]
-        spread, allowed = self._prints[tensor].spread, self._allowed(value.size)
-        for layout in layouts(expected.shape, value.shape):
-            here, there = layout.sample
-            if distance(expected.flat[here], value.flat[there]) <= 8 * allowed * spread * len(here) ** 0.5:
-                error = distance(expected, layout.to_reference(value)) / (spread * value.size**0.5)
-                if error <= allowed:
-                    return [(error, layout)]
-        return []
+    def _arranged(self, found: int, tensor: int, values: Mapping[int, Array]) -> tuple[float, Link] | None:
+        """The tensors themselves, or else later views of them, as after a space-to-batch or a shuffle."""
+        spread, allowed = self._prints[found].spread, self._allowed(values[tensor].size)
+        for theirs, ours in product(
+            _views(self.reference, found, self.values), _views(self.port, tensor, values)
+        ):
+            expected, actual = self.values[theirs], values[ours]
+            for layout in layouts(expected.shape, actual.shape):
+                here, there = layout.sample
+                if (
+                    distance(expected.flat[here], actual.flat[there])
+                    <= 8 * allowed * spread * len(here) ** 0.5
+                ):
+                    error = distance(expected, layout.to_reference(actual)) / (spread * actual.size**0.5)
+                    if error <= allowed:
+                        return error, Link(theirs, ours, layout, "matched")
+        return None
 
 
-def linkable(graph: Graph, tensors: Iterable[int], values: Mapping[int, Array]) -> list[int]:
+def _views(graph: Graph, tensor: int, values: Container[int]) -> list[int]:
+    """The tensor, and the last of each chain of its rearrangements."""
+    ends, pending = [tensor], [tensor]
+    while pending and len(ends) < _VIEWS:
+        current = pending.pop()
+        moves = (graph.nodes[at] for at in graph.readers.get(current, ()) if graph.nodes[at].kind == "move")
+        views = [t for node in moves for t in node.outputs if t in values and graph.viewed(t) == current]
+        pending += views
+        ends += [] if views or current == tensor else [current]
+    return ends
+
+
+def _linkable(graph: Graph, values: Mapping[int, Array]) -> Iterable[int]:
     """The activations worth cutting at: no views, and the last of a chain of ops that changed nothing.
 
     So a clip that these values never reach stays in one segment with the op before it.
@@ -118,8 +152,8 @@ def linkable(graph: Graph, tensors: Iterable[int], values: Mapping[int, Array]) 
                 return True
         return False
 
-    made = (t for t in tensors if t in graph.signals and t in graph.producer and graph.viewed(t) is None)
-    return [t for t in made if (t in graph.readers or t in graph.ends) and not is_repeated(t)]
+    made = (t for t in values if t in graph.signals and t in graph.producer and graph.viewed(t) is None)
+    return (t for t in made if (t in graph.readers or t in graph.ends) and not is_repeated(t))
 
 
 def _identical(first: Array, second: Array) -> bool:
@@ -132,14 +166,16 @@ def _identical(first: Array, second: Array) -> bool:
 
 def _print(value: Array) -> _Print | None:
     """None for what cannot be matched safely: constants, NaN, and scores that a mask's fill dominates."""
-    if value.size < 2 or _is_masked(value):
+    if value.size < 2:
+        return None
+    low, high = float(value.min()), float(value.max())
+    if not -math.inf < low < high < math.inf or _is_masked(low, high):
         return None
     with np.errstate(all="ignore"):
         mean = float(value.mean())
         spread = norm(value - mean) / math.sqrt(value.size)
-    return _Print(mean, spread) if 1e-6 * abs(mean) < spread < math.inf else None
+    return _Print(mean, spread, low, high) if 1e-6 * abs(mean) < spread < math.inf else None
 
 
-def _is_masked(value: Array) -> bool:
-    low = float(value.min(initial=0))
-    return low < -9e3 and low < -20 * abs(float(value.max()))
+def _is_masked(low: float, high: float) -> bool:
+    return low < -9e3 and low < -20 * abs(high)

@@ -1,0 +1,140 @@
+"""Weights move with no map."""
+
+import keras
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from flax import linen, nnx
+from ports import assert_clean, compare, net, normal, only
+from safetensors.torch import load_file
+from torch import nn
+
+import xcheck
+
+X = normal(2, 5, 8)
+
+
+def attend(q, k, v):
+    heads = (t.unflatten(-1, (2, 4)).transpose(1, 2) for t in (q, k, v))
+    return F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+
+
+def separate(names="abc", order=(0, 1, 2)):
+    def forward(m, x):
+        projected = {at: getattr(m, names[at])(x) for at in order}
+        return m.out(attend(*(projected[at] for at in range(3))))
+
+    return net(forward, **{name: nn.Linear(8, 8) for name in names}, out=nn.Linear(8, 8))
+
+
+def fused(split=lambda h: h.chunk(3, -1)):
+    return net(lambda m, x: m.out(attend(*split(m.qkv(x)))), qkv=nn.Linear(8, 24), out=nn.Linear(8, 8))
+
+
+def by_head(h):
+    return (t.flatten(2) for t in h.unflatten(-1, (2, 3, 4)).unbind(-2))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "models",
+    [
+        lambda: (fused(), separate()),
+        lambda: (fused(), separate(order=(2, 0, 1))),
+        lambda: (fused(by_head), separate()),
+        lambda: (separate(), separate(order=(1, 2, 0))),
+    ],
+)
+def test_fused_separate_and_reordered_projections(models, order):
+    assert_clean(compare(*models()[::order], X))
+
+
+def test_a_map_that_contradicts_the_names_is_inconclusive():
+    report = compare(separate("qkv"), separate("kqv"), X)
+    assert report.verdict == "inconclusive"
+    assert "the port's k.weight is the reference's q.weight" in " ".join(report.doubts)
+
+
+def test_the_users_map_is_obeyed():
+    assert compare(separate(), separate(), X, map={"a": "c", "c": "a"}).verdict == "diverged"
+    with pytest.raises(xcheck.XcheckError, match="`map` names z, which the port lacks"):
+        compare(separate(), separate(), X, map={"z": "c"})
+
+
+def test_tied_and_bare_parameters():
+    def forward(m, ids):
+        h = m.table(ids) * m.gain + m.positions[: ids.shape[1]]
+        return F.linear(h.tanh(), m.table.weight, m.bias)
+
+    def model():
+        bare = {"gain": torch.ones(8), "positions": torch.randn(12, 8), "bias": torch.zeros(20)}
+        return net(forward, table=nn.Embedding(20, 8), **{k: nn.Parameter(v) for k, v in bare.items()})
+
+    assert_clean(compare(model(), model(), np.arange(10).reshape(2, 5)))
+
+
+def test_a_1x1_convolution_against_a_dense_layer():
+    dense = net(lambda m, x: m.fc(x.movedim(1, -1)).movedim(-1, 1), fc=nn.Linear(4, 4))
+    assert_clean(compare(nn.Conv2d(4, 4, 1), dense, normal(2, 4, 3, 5)))
+
+
+def test_depthwise_and_transposed_kernels_and_running_statistics():
+    layers = keras.layers
+    stack = [
+        layers.DepthwiseConv2D(3, depth_multiplier=2),
+        layers.BatchNormalization(),
+        layers.Conv2DTranspose(4, 3, 2),
+    ]
+    port = nn.Sequential(
+        nn.Conv2d(2, 4, 3, groups=2), nn.BatchNorm2d(4, 1e-3), nn.ConvTranspose2d(4, 4, 3, 2)
+    )
+    assert_clean(compare(keras.Sequential(stack), port.eval(), normal(2, 6, 7, 2)))
+
+
+def recurrent(layer):
+    return net(lambda m, x: m.rnn(x)[0], rnn=layer(8, 6, batch_first=True))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_gates_and_double_biases_against_keras(kind, order):
+    models = recurrent(getattr(nn, kind)), getattr(keras.layers, kind)(6, return_sequences=True)
+    assert_clean(compare(*models[::order], X))
+
+
+def test_gates_against_flax():
+    assert_clean(compare(recurrent(nn.LSTM), nnx.RNN(nnx.OptimizedLSTMCell(8, 6, rngs=nnx.Rngs(0))), X))
+    module = linen.RNN(linen.GRUCell(6))
+    assert_clean(compare((module, module.init(nnx.Rngs(0)(), X)), recurrent(nn.GRU), X))
+
+
+def test_a_bias_that_one_side_lacks_is_found_even_if_it_is_zero():
+    def model(bias):
+        return nn.Sequential(nn.Linear(8, 8, bias), nn.Tanh(), nn.Linear(8, 8))
+
+    reference = model(True)
+    nn.init.zeros_(reference[0].bias)
+    finding = only(compare(reference, model(False), X))
+    assert (finding.phase, finding.cause, finding.reference_tensor) == ("weights", "missing-weight", "0.bias")
+    assert only(compare(model(False), reference, X)).tensor == "0.bias"
+
+
+def test_a_buffer_is_not_copied():
+    def model(base):
+        found = net(lambda m, x: m.fc(x + m.table), fc=nn.Linear(8, 8))
+        found.register_buffer("table", (torch.arange(40.0).reshape(5, 8) / base).sin())
+        return found
+
+    assert compare(model(10), model(20), X).verdict == "diverged"
+
+
+def test_the_map_is_shown_and_exported(tmp_path):
+    reference, port = (
+        keras.Sequential([keras.Input((5, 8)), keras.layers.Dense(8, name="d")]),
+        nn.Linear(8, 8),
+    )
+    report = compare(reference, port, X, show_map=True, export=tmp_path / "port.safetensors")
+    assert report.weight_map == {"weight": "d.kernel.transpose(1, 0)", "bias": "d.bias"}
+    port.load_state_dict(load_file(tmp_path / "port.safetensors"))
+    np.testing.assert_allclose(port(torch.tensor(X)).detach(), reference(X), atol=1e-6)
