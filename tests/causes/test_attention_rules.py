@@ -176,7 +176,9 @@ def test_stock_layer_regrouped(change, words, need_weights):
     def call(layer, x, real):
         return layer(x, x, x, need_weights=need_weights)
 
-    assert words in confirmed("tensor-layout", Stock(call).eval(), Stock(call, **change).eval()).fix
+    found = findings(Stock(call).eval(), Stock(call, **change).eval())
+    assert {(one.cause, one.confirmed) for one in found} == {("tensor-layout", True)}
+    assert words in found[0].fix
 
 
 REGROUPED = {

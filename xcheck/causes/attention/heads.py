@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from xcheck.causes.attention.sites import Fused, Site, factors, is_product, sites
-from xcheck.causes.evidence import Evidence
+from xcheck.causes.evidence import Evidence, Sample
 from xcheck.causes.positions.rotations import explained, rotations, unturned
 from xcheck.causes.registry import Diagnosis, also
 from xcheck.causes.surgery import Twin, Twins, Unfit, error_after, is_close, twins_on
@@ -57,19 +57,26 @@ def regrouped(seen: Evidence) -> Diagnosis | None:
             *(attend(*map(_unit, side.operands), scale=1.0) for side in (theirs, ours)), repeats=True
         ):
             return None
-        for output in _outputs(theirs, ours):
-            feeds = {ours.tensor: ours.layout.to_port(output)}
-
-            def repair(twins: Twins, feeds: dict[int, Array] = feeds) -> Twins:
-                first, second = unturned(turns, twins)
-                return first, second.fed(feeds)
-
-            if (error := error_after(seen, repair, [noisy])) is not None:
-                summary, fix = _words(theirs, ours, seen.port.framework)
-                return Diagnosis(
-                    summary=summary, fix=fix, fixed_error=error, node=both[1].product or both[1].node
-                )
+        errors = (
+            _error_with(seen, noisy, {ours.tensor: ours.layout.to_port(y)}) for y in _outputs(theirs, ours)
+        )
+        error = next((error for error in errors if error is not None), None)
+        # If only rearrangements follow, whatever else differs is a matter of layout too.
+        ends = zip(seen.sides, (theirs, ours), strict=True)
+        if error is not None or all(view.graph.root(view.result) == side.tensor for view, side in ends):
+            summary, fix = _words(theirs, ours, seen.port.framework)
+            return Diagnosis(
+                summary=summary, fix=fix, fixed_error=error, node=both[1].product or both[1].node
+            )
     return None
+
+
+def _error_with(seen: Evidence, sample: Sample, feeds: dict[int, Array]) -> float | None:
+    def repair(twins: Twins) -> Twins:
+        first, second = unturned(seen.once(rotations), twins)
+        return first, second.fed(feeds)
+
+    return error_after(seen, repair, [sample])
 
 
 def _mixing(twin: Twin, site: Site) -> _Mixing:
