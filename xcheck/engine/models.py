@@ -23,8 +23,9 @@ from xcheck.tape.data import Array
 from xcheck.tape.protocol import Inputs, Side
 from xcheck.tape.trees import input_arrays
 from xcheck.weights import checks, names
+from xcheck.weights.choices import Rules
 from xcheck.weights.choosing import better_picks
-from xcheck.weights.pairing import Pairing, Rules, contradictions, same_elements
+from xcheck.weights.pairing import Pairing, contradictions, same_elements
 from xcheck.weights.perturbing import constant_weights, perturbed
 from xcheck.weights.uses import Uses
 
@@ -73,7 +74,10 @@ class Comparison:
             self._pair({})
         judged = self._judge_copy() if self.is_copied else self._judge_kept()
         lone = checks.missing(judged, copied=self.is_copied)
-        tally.findings += [(finding, segment) for segment, found in lone.items() for finding in found]
+        if lone and (doubt := checks.unpaired_alike(self.pair)):
+            tally.doubts.append(doubt)
+        else:
+            tally.findings += [(finding, segment) for segment, found in lone.items() for finding in found]
         tell(judged, self._declared, tally, lone)
         if self.port.graph.tape.failure:
             tally.findings.append((raised_finding(self.port), None))

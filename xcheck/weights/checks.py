@@ -13,6 +13,7 @@ from xcheck.engine.runs import Run
 from xcheck.engine.segments import Segment
 from xcheck.engine.settling import Judged
 from xcheck.engine.trials import Request, Trials
+from xcheck.engine.verdict import listed
 from xcheck.report.data import Finding
 from xcheck.tape.data import Array
 
@@ -71,6 +72,20 @@ def missing(judged: Judged, *, copied: bool) -> dict[Segment, list[Finding]]:
             found[segment] = [_lone_finding(pair, segment, run, name) for run, name in fresh]
             named |= {(run.name, name) for run, name in lone}
     return found
+
+
+def unpaired_alike(pair: Pair) -> str | None:
+    """As many numbers left over on both sides: the pairing is more likely at fault than the port."""
+    used = (run.graph.weights_of(run.graph.live) for run in (pair.reference, pair.port))
+    lone = _unpaired(pair, *used)
+    theirs, ours = ([name for owner, name in lone if owner is run] for run in (pair.reference, pair.port))
+    sizes = {
+        sum(run.own[n].value.size for n in names)
+        for run, names in ((pair.reference, theirs), (pair.port, ours))
+    }
+    if not ours or len(sizes) > 1:
+        return None
+    return f"the port's {listed(ours)} could not be paired with the reference's {listed(theirs)}; try `map`"
 
 
 def weight_finding(run: Run, name: str, cause: str, diagnosis: Diagnosis) -> Finding:

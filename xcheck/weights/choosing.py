@@ -1,43 +1,50 @@
 """Settling an ambiguous pairing by value: which option makes a failing segment agree?"""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations, islice, product
 
 from xcheck.engine.links import MATCH
-from xcheck.engine.measure import relative
+from xcheck.engine.measure import FAINT, relative
 from xcheck.engine.probes import REAL
 from xcheck.engine.segments import Segment
 from xcheck.engine.settling import Judged
 from xcheck.tape.data import Array
 from xcheck.tape.protocol import Replay
-from xcheck.weights.pairing import Choice, Pairing
+from xcheck.weights.choices import Choice
+from xcheck.weights.pairing import Pairing
 
 _KERNELS_BACK = 2
+_MOST_TRIALS = 64
 
 
 def better_picks(judged: Judged, pairing: Pairing) -> dict[str, int] | None:
-    """The picks, with one choice changed so that the first segment that it can repair agrees."""
-    tried = set()
+    """The picks, changed so that the first segment that other options can repair agrees."""
+    chooser, tried = pairing.chooser, set()
     for segment, outcome in judged.failing().items():
         if outcome.is_gradient or outcome.probe is not REAL:
             continue
         region = segment
         for _ in range(_KERNELS_BACK + 1):
-            for choice in pairing.choices:
-                key = choice.kind, len(region.port)
-                if choice.node in region.port and choice.key not in pairing.picks and key not in tried:
-                    tried.add(key)
-                    if (option := _best(judged, pairing, region, choice)) is not None:
-                        return {**pairing.picks, choice.key: option, choice.kind: option} | _settled(
-                            pairing, choice
-                        )
+            choices = [choice for choice in chooser.choices if choice.node in region.port]
+            # The same fault in the next block would only repeat the same trials.
+            if choices and (key := (len(region.port), *(choice.kind for choice in choices))) not in tried:
+                tried.add(key)
+                if changes := _repair(judged, pairing, region, choices):
+                    # Earlier blocks were right as they were; the same choice in later ones follows this one.
+                    first = max(region.port)
+                    picks = {c.key: chooser.picked(c) for c in chooser.choices if c.node <= first}
+                    later = {name: option for c, option in changes.items() for name in (c.kind, c.key)}
+                    return {**chooser.picks, **picks, **later}
             region = _back_to_kernels(judged, region)
     return None
 
 
-def _settled(pairing: Pairing, choice: Choice) -> dict[str, int]:
-    """Earlier blocks were right as they were, so the new default is only for later ones."""
-    earlier = (other for other in pairing.choices if other.kind == choice.kind and other.node < choice.node)
-    return {other.key: pairing.picks.get(other.key, pairing.picks.get(other.kind, 0)) for other in earlier}
+def _changes(pairing: Pairing, choices: Sequence[Choice]) -> Iterator[dict[Choice, int]]:
+    """One choice at a time, then two."""
+    for count in (1, 2):
+        for chosen in combinations(choices[::-1], count):
+            others = ([o for o in range(c.options) if o != pairing.chooser.picked(c)] for c in chosen)
+            yield from (dict(zip(chosen, options, strict=True)) for options in product(*others))
 
 
 def _back_to_kernels(judged: Judged, region: Segment) -> Segment:
@@ -51,7 +58,9 @@ def _back_to_kernels(judged: Judged, region: Segment) -> Segment:
     return judged.cutter.cut(region.output, dropped)
 
 
-def _best(judged: Judged, pairing: Pairing, region: Segment, choice: Choice) -> int | None:
+def _repair(
+    judged: Judged, pairing: Pairing, region: Segment, choices: Sequence[Choice]
+) -> dict[Choice, int] | None:
     reference, port = judged.pair.reference, judged.pair.port
     names = {name for name in port.graph.weights_of(region.port) if name in port.given}
     inputs = {
@@ -64,11 +73,15 @@ def _best(judged: Judged, pairing: Pairing, region: Segment, choice: Choice) -> 
         expected = reference.graph.values[region.output.reference]
         return relative(expected, region.output.layout.to_reference(found[0])) if found else 1.0
 
-    errors = {}
-    for option in range(choice.options if names else 0):
-        other = Pairing(pairing.reference, pairing.port, pairing.rules, {**pairing.picks, choice.key: option})
-        errors[option] = error(
-            {n: other.map.value(n, reference.weight) for n in names if n in other.map.targets}
-        )
-    best = min(errors, key=errors.__getitem__, default=None)
-    return best if best is not None and errors[best] < min(MATCH, error({}) / 10) else None
+    enough = min(MATCH, error({}) / 10)
+    best: dict[Choice, int] | None = None
+    for changes in islice(_changes(pairing, choices), _MOST_TRIALS if names else 0):
+        picks = {**pairing.chooser.picks, **{choice.key: option for choice, option in changes.items()}}
+        moves = Pairing(pairing.reference, pairing.port, pairing.rules, picks).map
+        if (
+            found := error({n: moves.value(n, reference.weight) for n in names if n in moves.targets})
+        ) < enough:
+            best, enough = changes, found / 10
+        if best and found < FAINT:
+            break
+    return best

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations, permutations
-from typing import ClassVar
 
 import numpy as np
 
@@ -19,10 +18,6 @@ _MOST_OPTIONS = 48
 class Columns:
     """Some of a kernel's outputs."""
 
-    GATE_ORDERS: ClassVar[dict[int, list[tuple[int, ...]]]] = {
-        3: [(0, 1, 2), (1, 0, 2)],  # rzn, zrn
-        4: [(0, 1, 2, 3), (0, 2, 1, 3), (0, 2, 3, 1), (0, 1, 3, 2)],  # ifgo, igfo, iofg, ifog
-    }
     kernel: Kernel
     places: Array
 
@@ -54,17 +49,24 @@ class Columns:
         positions = bias.positions()
         return None if positions is None else positions.reshape(-1)[self.places]
 
-    def first_column(self) -> Array:
-        """Sorted, so that it is the same in any order of the rows."""
-        return np.sort(self.kernel.canonical(self.kernel.value)[..., self.places[0]], axis=None)
+    def holds(self, other: "Columns") -> bool:
+        """Whether a few of the columns have the same values, in any order of the rows."""
+        step = max(len(self) // 8, 1)
+        first, second = (
+            np.sort(
+                c.kernel.canonical(c.kernel.value)[..., c.places[::step]].reshape(c.kernel.fan_in, -1), axis=0
+            )
+            for c in (self, other)
+        )
+        return np.array_equal(first, second)
 
 
 @dataclass(frozen=True)
 class Arrangement:
     atoms: list[tuple[Columns, Columns]]
     """The port's columns and the reference's."""
-    port_rest: list[Columns]
-    reference_rest: list[Columns]
+    rest: int
+    """How many of the port's kernels it leaves waiting."""
 
 
 def arrangements(ours: Sequence[Columns], theirs: Sequence[Columns], *, by_value: bool) -> list[Arrangement]:
@@ -76,14 +78,14 @@ def arrangements(ours: Sequence[Columns], theirs: Sequence[Columns], *, by_value
         if option := _zipped(order, theirs) if reorders_ours else _zipped(ours, order):
             found.append(option)
     # Splitting a kernel that could pair whole is far less likely than pairing it whole.
-    fewest = min((len(option.atoms) + len(option.port_rest) for option in found), default=0)
-    found = [option for option in found if len(option.atoms) + len(option.port_rest) == fewest]
+    fewest = min((len(option.atoms) + option.rest for option in found), default=0)
+    found = [option for option in found if len(option.atoms) + option.rest == fewest]
     distinct = {tuple((a.kernel, b.kernel, a.places[0], b.places[0]) for a, b in o.atoms): o for o in found}
     found = list(distinct.values())[:_MOST_OPTIONS]
     found += _interleaved(found[0]) if found else []
     is_named = all(names.label(columns.kernel.name) for columns in (*ours, *theirs))
     if by_value and len(found) > 1 and not is_named:
-        found.sort(key=lambda o: -sum(np.array_equal(a.first_column(), b.first_column()) for a, b in o.atoms))
+        found.sort(key=lambda o: -sum(a.holds(b) for a, b in o.atoms))
     return found
 
 
@@ -92,8 +94,9 @@ def _by_name(group: Sequence[Columns]) -> list[Columns]:
     ranks = [names.rank(columns.kernel.name) for columns in group]
     if None in ranks:
         return list(group)
-    turns = [ranks[:at].count(rank) for at, rank in enumerate(ranks)]
-    return [group[at] for at in sorted(range(len(group)), key=lambda at: (turns[at], ranks[at] or 0))]
+    owners = [names.owner(columns.kernel.name) for columns in group]
+    order = sorted(range(len(group)), key=lambda at: (owners.index(owners[at]), ranks[at] or 0))
+    return [group[at] for at in order]
 
 
 def _orders(group: Sequence[Columns]) -> Iterator[Sequence[Columns]]:
@@ -126,7 +129,7 @@ def _zipped(ours: Sequence[Columns], theirs: Sequence[Columns]) -> Arrangement |
             if len(head) > width:
                 row.insert(0, Columns(head.kernel, head.places[width:]))
         atoms.append((taken[0], taken[1]))
-    return Arrangement(atoms, left, right)
+    return Arrangement(atoms, len(left))
 
 
 def _interleaved(option: Arrangement) -> list[Arrangement]:
@@ -148,5 +151,5 @@ def _interleaved(option: Arrangement) -> list[Arrangement]:
             ]
             pairs = zip(option.atoms, parts, strict=True)
             atoms = [(part, atom[1]) if side == 0 else (atom[0], part) for atom, part in pairs]
-            found.append(Arrangement(atoms, option.port_rest, option.reference_rest))
+            found.append(Arrangement(atoms, option.rest))
     return found

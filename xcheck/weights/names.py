@@ -26,6 +26,12 @@ def rank(name: str) -> int | None:
     return _RANKS.get(label(name) or "")
 
 
+def owner(name: str) -> str:
+    """The module that holds the projection which a weight's name labels."""
+    parts = name.split(".")
+    return ".".join(parts[: -1 if label(parts[-1]) else -2])
+
+
 def contradict(first: str, second: str) -> bool:
     """Only q, k and v mean the same to everyone."""
     labels = {label(first), label(second)}

@@ -1,7 +1,7 @@
 """Following a weight's elements to the op that uses them."""
 
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, islice
 
 import numpy as np
 
@@ -38,6 +38,13 @@ class Positions:
             self._traced[tensor] = self._trace(tensor)
         return self._traced[tensor]
 
+    def carriers(self, tensor: int) -> list[str]:
+        """The weights whose elements `of` finds."""
+        graph = self._graph
+        if tensor not in graph.weighted or tensor not in graph.producer:
+            return [graph.weight_names[tensor]] if tensor in graph.weight_names else []
+        return list(dict.fromkeys(name for source in self._carried(tensor) for name in self.carriers(source)))
+
     def key(self, tensor: int) -> object:
         """Equal for tensors that are made from the same weights in the same way, as in a loop."""
         graph = self._graph
@@ -63,19 +70,27 @@ class Positions:
             which = np.flatnonzero(owners == owner)
             yield self.names[owner], which, positions[which] - self._starts[owner]
 
-    def _trace(self, tensor: int) -> Array | None:
+    def _carried(self, tensor: int) -> list[int]:
+        """Scaling or standardising a weight leaves each of its elements in place."""
         graph = self._graph
-        at = graph.producer[tensor]
-        node, shape = graph.nodes[at], graph.values[tensor].shape
+        node = graph.nodes[graph.producer[tensor]]
         floats = [source for source in node.inputs if is_float(graph.values[source])]
-        if node.kind != "move":
-            # Scaling or standardising a weight leaves each element in its place.
-            found = (self.of(source) for source in floats if graph.values[source].shape == shape)
-            return next((positions for positions in found if positions is not None), None)
+        if node.kind == "move":
+            return floats
+        alike = (
+            t for t in floats if graph.values[t].shape == graph.values[tensor].shape and self.carriers(t)
+        )
+        return [] if node.kind == "matmul" else list(islice(alike, 1))
+
+    def _trace(self, tensor: int) -> Array | None:
+        graph, sources = self._graph, self._carried(tensor)
+        if graph.nodes[at := graph.producer[tensor]].kind != "move":
+            return self.of(sources[0]) if sources else None
         feeds = {}
-        for source in floats:
-            positions = self.of(source)
-            empty = np.full(graph.values[source].shape, NOWHERE)
-            feeds[source] = (empty if positions is None else positions).astype(np.float64)
+        for source in sources:
+            found = self.of(source)
+            feeds[source] = (
+                np.full(graph.values[source].shape, float(NOWHERE)) if found is None else found.astype(float)
+            )
         result = self._run.replay(Replay((at,), feeds, (tensor,), wide=True, unrounded=True))
         return result.values[0].astype(self._dtype) if result.values else None

@@ -28,7 +28,7 @@ class Use:
     tensor: int
     """The operand, or the weight itself if it is taken whole."""
     upstream: int = 0
-    """A bit for each kernel before it."""
+    """A bit for each input and each kernel before it."""
     host: "Kernel | None" = None
     """The kernel to whose result this bias is added."""
 
@@ -39,7 +39,7 @@ class Use:
     @cached_property
     def sources(self) -> list[str]:
         """The weights whose elements it holds: more than one if they are concatenated."""
-        return self.uses.sources(self.tensor, largest=True)
+        return self.uses.positions.carriers(self.tensor) or [self.name]
 
     def positions(self) -> Array | None:
         found = self.uses.positions.of(self.tensor)
@@ -105,7 +105,11 @@ class Uses:
         self.kernels: list[Kernel] = []
         self.others: list[Use] = []
         self.kernels_at: dict[int, list[Kernel]] = defaultdict(list)
-        self._upstream: dict[int, int] = defaultdict(int)
+        self.upstream: dict[int, int] = defaultdict(int)
+        inputs = sorted(self.graph.tape.inputs.items())
+        self.upstream.update({tensor: 1 << at for at, (_, tensor) in enumerate(inputs)})
+        self.input_bits = (1 << len(inputs)) - 1
+        """The lowest bits stand for the inputs, alike on both sides."""
         self._known: dict[object, Use] = {}
         meetings = [
             at for at in self.graph.live if not self.graph.data.isdisjoint(self.graph.nodes[at].inputs)
@@ -121,28 +125,28 @@ class Uses:
         graph = self.graph
         return [at for at, t in enumerate(node.inputs) if t in graph.weighted and t not in graph.data]
 
-    def sources(self, tensor: int, *, largest: bool = False) -> list[str]:
+    def _sources(self, tensor: int) -> list[str]:
         graph = self.graph
-        if tensor in graph.weight_names:
-            return [graph.weight_names[tensor]]
-        names = graph.weights_of(graph.cone([tensor]).nodes)
-        most = max((self.run.own[name].value.size for name in names), default=0)
-        return [name for name in names if not largest or self.run.own[name].value.size == most]
+        return graph.weights_of(graph.cone([tensor]).nodes) or [graph.weight_names[tensor]]
 
     def _note_kernels(self, at: int) -> None:
         node = self.graph.nodes[at]
-        before = after = reduce(or_, (self._upstream[tensor] for tensor in node.inputs))
+        before = after = reduce(or_, (self.upstream[tensor] for tensor in node.inputs))
         operands = self._operands(node)
         units: dict[int, Kernel] = {}
         for role in node.roles:
             is_product = "i" not in role.axes and "k" not in role.axes
             if role.name != "kernel" or role.operand not in operands or is_product:
                 continue
-            name = self.sources(node.inputs[role.operand], largest=True)[0]
+            name = (
+                self.positions.carriers(node.inputs[role.operand]) or self._sources(node.inputs[role.operand])
+            )[0]
             tensor, role = self._with_all_gates(name, node.inputs[role.operand], role)
             key = self.positions.key(tensor), role.axes, str(role.part)
             if not isinstance(kernel := self._known.get(key), Kernel):
-                kernel = Kernel(self, name, role, at, tensor, before, bit=1 << len(self.kernels))
+                kernel = Kernel(
+                    self, name, role, at, tensor, before, bit=self.input_bits + 1 << len(self.kernels)
+                )
                 self._known[key] = kernel
                 self.kernels.append(kernel)
                 for earlier in (units[unit] for unit in role.after if unit in units):
@@ -154,7 +158,7 @@ class Uses:
             after |= kernel.bit
         if node.kind == "add":
             self._note_partners(node)
-        self._upstream.update(dict.fromkeys(node.outputs, after))
+        self.upstream.update(dict.fromkeys(node.outputs, after))
 
     def _with_all_gates(self, name: str, tensor: int, role: Role) -> tuple[int, Role]:
         """A recurrent layer's kernel is taken whole, even where the code multiplies gate by gate."""
@@ -170,7 +174,7 @@ class Uses:
     def _note_partners(self, node: Node) -> None:
         summed = [self._host(tensor, sliced=True) for tensor in node.inputs if tensor in self.graph.data]
         first, second = summed if len(summed) == 2 else (None, None)
-        is_pair = first and second and first is not second and first.width == second.width
+        is_pair = first and second and first.name != second.name and first.width == second.width
         if first and second and is_pair and first.partner is second.partner is None:
             first.partner, second.partner = second, first
 
@@ -192,7 +196,7 @@ class Uses:
 
     def _note_others(self, at: int) -> None:
         node = self.graph.nodes[at]
-        upstream = max(self._upstream[tensor] for tensor in node.outputs) if node.outputs else 0
+        upstream = max(self.upstream[tensor] for tensor in node.outputs) if node.outputs else 0
         for operand in self._operands(node):
             stated = [role for role in node.roles if role.operand == operand]
             if any(kernel.role.operand == operand for kernel in self.kernels_at.get(at, ())):
@@ -224,7 +228,7 @@ class Uses:
         graph, tensor = self.graph, node.inputs[operand]
         cone = graph.cone([tensor]).nodes
         needed = {tensor, *(source for at in cone for source in graph.nodes[at].inputs)}
-        for name in self.sources(tensor):
+        for name in self._sources(tensor):
             weight, entry = self.run.own[name], graph.tape.weights[name]
             least = weight.value.shape[-1] if weight.gates else 0
             reached, passed = {entry}, list[str]()

@@ -1,0 +1,125 @@
+"""Pairing kernels by shape and by the kernels that come before them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import reduce
+from operator import or_
+
+import numpy as np
+
+from xcheck.tape.data import Array
+from xcheck.weights.choices import Chooser, Rules
+from xcheck.weights.columns import Columns, arrangements
+from xcheck.weights.uses import Kernel, Use
+
+_GATE_ORDERS = {
+    3: [(0, 1, 2), (1, 0, 2)],  # rzn, zrn
+    4: [(0, 1, 2, 3), (0, 2, 1, 3), (0, 2, 3, 1), (0, 1, 3, 2)],  # ifgo, igfo, iofg, ifog
+}
+
+
+class KernelPairs:
+    def __init__(
+        self, theirs: Sequence[Kernel], ours: Sequence[Kernel], rules: Rules, chooser: Chooser
+    ) -> None:
+        self._rules, self._chooser = rules, chooser
+        self.atoms: list[tuple[Columns, Columns]] = []
+        """The port's columns, and the reference's that they are."""
+        self._bits: dict[int, int] = defaultdict(int)
+        self._free, self._waiting = list(map(Columns.of, theirs)), list(map(Columns.of, ours))
+        self._paired = 0
+        while self._waiting:
+            self._pair_family(self._leader())
+
+    def distance(self, ours: Use, theirs: Use) -> int:
+        """How many kernels and inputs come before only one of the two."""
+        wanted = ours.upstream & ours.uses.input_bits
+        for bit, bits in self._bits.items():
+            wanted |= bits if ours.upstream & bit else 0
+        return (theirs.upstream ^ wanted).bit_count()
+
+    def _family(self, columns: Columns) -> list[Columns]:
+        pins = self._rules.pins(columns.kernel.name)
+        return [c for c in self._waiting if c.is_beside(columns) and self._rules.pins(c.kernel.name) == pins]
+
+    def _leader(self) -> Columns:
+        """The first kernel, or its partner if that has fewer alternatives and can be placed already."""
+        first = self._waiting[0]
+        partner = next((c for c in self._waiting if _is_partner(c.kernel, first.kernel)), None)
+        if partner and not any(c.kernel.bit & partner.kernel.upstream for c in self._waiting):
+            return min(first, partner, key=lambda columns: len(self._family(columns)))
+        return first
+
+    def _pair_family(self, leader: Columns) -> None:
+        """Pair a kernel together with those that read the same tensor."""
+        first = leader.kernel
+        fitting = [c for c in self._free if c.kernel.fan_in == first.fan_in]
+        fitting = [c for c in fitting if self._rules.allows(first.name, c.kernel.name)]
+        families = {c.kernel.upstream: c.kernel for c in fitting}
+        family = self._family(leader)
+        # A kernel that waits for others must not be taken early, unless those others can never pair.
+        shapes = {c.kernel.fan_in for c in self._waiting}
+        pending = (
+            reduce(or_, (c.kernel.bit for c in self._free if c.kernel.fan_in in shapes), 0) & ~self._paired
+        )
+        for nearest in sorted(
+            families.values(), key=lambda k: (bool(k.upstream & pending), self.distance(first, k))
+        ):
+            theirs = [c for c in fitting if c.kernel.upstream == nearest.upstream]
+            for group in (family, [leader]):
+                if options := arrangements(group, theirs, by_value=self._rules.by_value):
+                    for ours, source in options[self._chooser.choose(first, "order", len(options))].atoms:
+                        self._pair(*self._regated(ours, source))
+                    return
+        self._waiting.remove(leader)
+
+    def _regated(self, ours: Columns, theirs: Columns) -> tuple[Columns, Columns]:
+        """A hand-written cell against a stock one may use any stock order of gates."""
+        gates = ours.kernel.gates or theirs.kernel.gates
+        is_whole = len(ours) == ours.kernel.width == theirs.kernel.width
+        if not (gates and is_whole) or (ours.kernel.gates and theirs.kernel.gates):
+            return ours, theirs
+        orders = _GATE_ORDERS[len(gates)]
+        options = [
+            (ours, theirs.regated(o)) if ours.kernel.gates else (ours.regated(o), theirs) for o in orders
+        ]
+        if self._rules.by_value:
+            options.sort(key=lambda pair: not pair[0].holds(pair[1]))
+        return options[self._chooser.choose(ours.kernel, "gates", len(options))]
+
+    def _pair(self, ours: Columns, theirs: Columns) -> None:
+        """Kernels whose results are added have the same columns, so partners follow."""
+        if not (_has(self._waiting, ours) and _has(self._free, theirs)):
+            return
+        self.atoms.append((ours, theirs))
+        self._bits[ours.kernel.bit] |= theirs.kernel.bit
+        self._paired |= theirs.kernel.bit
+        self._waiting, self._free = _without(self._waiting, ours), _without(self._free, theirs)
+        mine = next((c.kernel for c in self._waiting if _is_partner(c.kernel, ours.kernel)), None)
+        source = next((c.kernel for c in self._free if _is_partner(c.kernel, theirs.kernel)), None)
+        if mine and source and mine.fan_in == source.fan_in and self._rules.allows(mine.name, source.name):
+            self._pair(Columns(mine, ours.places), Columns(source, theirs.places))
+
+
+def _is_partner(kernel: Kernel, of: Kernel) -> bool:
+    """By their bits, as either may be another reading of the kernel that was named."""
+    return kernel is not of and of.partner is not None and bool(kernel.bit & of.partner.bit)
+
+
+def _has(group: Sequence[Columns], columns: Columns) -> bool:
+    return any(c.kernel is columns.kernel and _among(columns.places, c).all() for c in group)
+
+
+def _without(group: Sequence[Columns], taken: Columns) -> list[Columns]:
+    rest = (
+        Columns(c.kernel, c.places[~_among(c.places, taken)]) if c.kernel is taken.kernel else c
+        for c in group
+    )
+    return [columns for columns in rest if len(columns)]
+
+
+def _among(places: Array, columns: Columns) -> Array:
+    held = np.zeros(columns.kernel.width, bool)
+    held[columns.places] = True
+    found: Array = held[places]
+    return found
