@@ -48,7 +48,8 @@ def other_parameter(seen: Evidence) -> Diagnosis | None:
         return None
     theirs, ours = as_silu(found.reference), as_silu(found.port)
     plain = {"relu": "no cap", "silu": "beta 1", "hard_tanh": "bounds -1 and 1"}.get(ours.name)
-    summary = f"the port's {ours.name} has {ours.setting or plain}, and the reference's has {theirs.setting or plain}"
+    wanted, got = (curve.setting or plain for curve in (theirs, ours))
+    summary = f"the port's {ours.name} has {got}, and the reference's has {wanted}"
     return _diagnosis(seen, found, summary)
 
 

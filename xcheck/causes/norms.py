@@ -9,6 +9,7 @@ from xcheck.causes.evidence import Evidence, View
 from xcheck.causes.fits.common import number
 from xcheck.causes.fits.norms import Fit, Norms, fit_norms, reductions
 from xcheck.causes.registry import Diagnosis, also, cause
+from xcheck.causes.training import switch_mode
 from xcheck.engine.graph import Graph
 
 _DIVIDES_BY = {
@@ -18,15 +19,6 @@ _DIVIDES_BY = {
     "floor outside": "max(sqrt(variance), {})",
 }
 _BY_N = {"torch": "`correction=0`", "jax": "`ddof=0`", "numpy": "`ddof=0`"}
-_MODES = {
-    "torch": ("call `model.train()`", "call `model.eval()`"),
-    "jax": (
-        "call `model.train()`, or pass `use_running_average=False` and `deterministic=False`",
-        "call `model.eval()`, or pass `use_running_average=True` and `deterministic=True`",
-    ),
-    "tensorflow": ("call it with `training=True`", "call it with `training=False`"),
-    "onnx": ("export the model in training mode", "export the model in inference mode"),
-}
 
 
 @cause("norm-epsilon")
@@ -110,10 +102,9 @@ def other_axes(seen: Evidence) -> Diagnosis | None:
         whose = "its" if order else "the reference's"
         order = order or tuple(range(len(found.frame.shape)))
         shape = tuple(found.frame.shape[axis] for axis in order)
-        said.append(
-            f"the port takes statistics over {_over(ours, order)}, and the reference over {_over(theirs, order)}"
-        )
-        fixes.append(f"normalise over {_over(theirs, order)}, in {whose} shape {shape}")
+        wanted = _over(theirs, order)
+        said.append(f"the port takes statistics over {_over(ours, order)}, and the reference over {wanted}")
+        fixes.append(f"normalise over {wanted}, in {whose} shape {shape}")
     if not (theirs.stored or ours.stored) and _matters(seen, found, centred=ours.centred):
         who = "the reference" if theirs.centred else "the port"
         said.append(f"only {who} subtracts the mean")
@@ -139,11 +130,6 @@ def other_statistics(seen: Evidence) -> Diagnosis | None:
         uses = ["the batch's", "its stored statistics"]
     summary = f"the port normalises by {uses[1]}, and the reference by {uses[0]}"
     return _diagnosis(seen, found, summary, switch_mode(seen, training=found.port.stored), None)
-
-
-def switch_mode(seen: Evidence, *, training: bool) -> str:
-    plain = ("run it as in training", "run it as in inference")
-    return _MODES.get(seen.port.framework, plain)[not training]
 
 
 def _comparable(seen: Evidence) -> Norms | None:

@@ -8,9 +8,12 @@ from itertools import chain
 import numpy as np
 
 from xcheck.causes import precision
+from xcheck.causes.evidence import Evidence
+from xcheck.causes.fits.masks import draws
 from xcheck.causes.gradients import finite_differences
 from xcheck.causes.registry import Diagnosis
 from xcheck.causes.search import diagnose
+from xcheck.causes.training import dropping_otherwise
 from xcheck.engine.graph import Graph
 from xcheck.engine.judge import Outcome
 from xcheck.engine.measure import FAINT, ROUNDING_CREDIT, is_broken
@@ -47,7 +50,7 @@ class Reporter:
         elif outcome.state in ("broken", "float32"):
             self._report_float32(segment, outcome)
         elif all(_is_random(*side) for side in self._sides(segment)):
-            self._doubt(segment, "draws random numbers on both sides, so its results cannot be compared")
+            self._report_random(segment, outcome)
         elif (outcome.probe is not REAL or not segment.is_closed) and (line := self._escape(segment)):
             self._doubt(
                 segment, f"depends on a value that left the framework at {line}, and differs on other inputs"
@@ -60,6 +63,16 @@ class Reporter:
             return f"{segment.output.name} in {self.names[1]}"
         place = self._places(segment, segment)[1]
         return f"{place.tensor} ({place.lines[0]})" if place.lines else place.tensor
+
+    def _report_random(self, segment: Segment, outcome: Outcome) -> None:
+        """The draws differ by right; the rate and scale of a dropout must not."""
+        with np.errstate(all="ignore"):
+            diagnosis = dropping_otherwise(Evidence(self.pair, segment, outcome))
+        if diagnosis is None:
+            self._doubt(segment, "draws random numbers on both sides, so its results cannot be compared")
+        else:
+            finding = self._finding(segment, segment, outcome, "dropout-rate", diagnosis)
+            self.tally.findings.append((finding, segment))
 
     def _report_difference(self, segment: Segment, outcome: Outcome) -> None:
         regions = refine(self.pair, segment, outcome)
@@ -218,4 +231,4 @@ def _quantity(outcome: Outcome) -> str:
 
 
 def _is_random(graph: Graph, nodes: Sequence[int]) -> bool:
-    return any(graph.nodes[at].kind in ("random", "dropout") for at in nodes)
+    return any(draws(graph.nodes[at]) for at in nodes)

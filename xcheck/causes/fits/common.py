@@ -47,12 +47,12 @@ def moved(view: View, at: int, tensor: int, value: Array) -> Array | None:
     return result.values[0] if result.values else None
 
 
-def places(view: View, tensor: int) -> Array | None:
+def places(view: View, tensor: int, start: int | None = None) -> Array | None:
     """The flat place in the region's input from which each element comes; None if nothing was reordered.
 
     Cuts are never made at views, so a region may transpose its input before the formula starts.
     """
-    graph, start = view.graph, view.inputs[0]
+    graph, start = view.graph, view.inputs[0] if start is None else start
     size, views, shape = graph.values[start].size, [], graph.values[tensor].shape
     while tensor != start and (at := graph.producer.get(tensor)) in view.nodes:
         sources = [t for t in graph.nodes[at].inputs if t in graph.data and graph.values[t].size == size]

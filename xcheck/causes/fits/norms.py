@@ -29,7 +29,7 @@ Divisor: TypeAlias = Literal["n", "n - 1", "1"]
 
 _FORMS: tuple[Form, ...] = ("inside", "outside", "floor outside", "floor inside")
 _DIVISORS: tuple[Divisor, ...] = ("n", "n - 1", "1")
-_SCALES = (1.0, 2.0**-8, 2.0**-20)  # An epsilon shows where the variance is about as small.
+_SCALES = (1.0, 2.0**-8, 2.0**-20, 2.0**-48)  # An epsilon shows where the variance is about as small.
 _PART = 1024
 _GREATEST_EPS = 1.0
 
@@ -188,7 +188,8 @@ def _weights(seen: Evidence) -> dict[str, Array] | None:
         uses = {use.name: use for use in seen.reference.weights(role) or seen.port.weights(role)}
         if len(uses) > 1:
             return None
-        found |= {role: use.value.astype(np.float64) for use in uses.values()}
+        for use in uses.values():
+            found[role] = use.value.astype(np.float64)
     return found
 
 
