@@ -37,7 +37,7 @@ def test_scale(reference, port):
     assert (
         found.summary == "the port scales the attention scores by 1/sqrt(32), and the reference by 1/sqrt(8)"
     )
-    assert "1/sqrt(8)" in found.fix
+    assert ("scale=0.3535534" if port.get("fused") else "1/sqrt(8)") in found.fix
     assert "how.scale" in code_of(found)
 
 
@@ -143,6 +143,22 @@ def test_every_setting_that_differs_is_named():
 def test_wrong_operand_has_no_cause(pairs, fused):
     found = findings({"keep": causal}, {"keep": causal, "pairs": pairs, "fused": fused})
     assert not {one.cause for one in found if one.confirmed} - {"missing-weight"}
+
+
+def test_threshold_on_the_weights_is_no_mask():
+    def pruned(q, k):
+        weights = torch.softmax(q @ k.mT / 9, -1)
+        return torch.where(weights > 0.1, weights, 0) @ k
+
+    found = findings(lambda q, k: torch.softmax(q @ k.mT / 9, -1) @ k, pruned, X, X[::-1].copy())
+    assert not any(one.confirmed for one in found)
+
+
+def test_mild_mask_beside_a_bias():
+    def bias(real):
+        return -SLOPES * AHEAD.abs()
+
+    confirmed("attention-mask", {"bias": lambda real: bias(real) - 100.0 * (AHEAD > 2)}, {"bias": bias})
 
 
 def test_temperature_of_a_classifier_is_no_attention_scale():

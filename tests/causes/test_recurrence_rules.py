@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_models import code_of, findings
 from torch import nn
+
+from attention_models import code_of, findings
 
 X = np.random.default_rng(0).standard_normal((2, 4, 5), np.float32)
 UNITS = 6

@@ -6,22 +6,17 @@ import keras
 import numpy as np
 import pytest
 import torch
-from attention_models import HEADS, REAL, TIME, WIDTH, Attention, X, causal, findings, padding, rotary
 from flax import nnx
 from onnx import TensorProto, helper, numpy_helper, save
 from torch import nn
+
+from attention_models import HEADS, TIME, WIDTH, X, causal, findings
 
 
 def causes(reference, port, *inputs):
     found = findings(reference, port, *inputs)
     assert all(one.confirmed for one in found), found
     return {one.cause: one for one in found}
-
-
-def keras_attention(**options):
-    x, real = keras.Input((TIME, WIDTH)), keras.Input((TIME,), dtype="bool")
-    layer = keras.layers.MultiHeadAttention(HEADS, WIDTH // HEADS)
-    return keras.Model([x, real], layer(x, x, attention_mask=real[:, None, :], **options))
 
 
 class Both(keras.Model):
@@ -91,7 +86,7 @@ def test_onnx_attention(tmp_path):
     found = causes(model("a.onnx", is_causal=1), model("b.onnx", scale=0.1), X)
     assert {cause: one.fix for cause, one in found.items()} == {
         "attention-mask": "make it causal: is_causal=1",
-        "attention-scale": "scale=1/sqrt(8) on the Attention node",
+        "attention-scale": "scale=0.3535534 on the Attention node",
     }
 
 

@@ -84,7 +84,7 @@ def _samples(seen: Evidence) -> Iterator[Sample]:
         yield from seen.samples[1:]
 
 
-def is_close(expected: Array, actual: Array, within: float = CLOSE) -> bool:
+def is_close(expected: Array, actual: Array, *, within: float = CLOSE) -> bool:
     return distance(expected, actual) <= within * norm(expected)
 
 

@@ -46,7 +46,7 @@ def regrouped(seen: Evidence) -> Diagnosis | None:
     # Values that repeat, as those of a class token do, could not be traced from one side to the other.
     draw = np.random.default_rng(3).standard_normal
     noisy = seen.ask(*(x + x.std() * draw(x.shape) for x in seen.real.inputs))
-    if noisy is None or seen.once(explained).shares:
+    if noisy is None:
         return None
     turns = seen.once(rotations)
     with suppress(Unfit):
@@ -157,7 +157,7 @@ def _words(theirs: _Mixing, ours: _Mixing, framework: str) -> tuple[str, str]:
     if wanted != actual:
         fix = "pass batch_first=True, or transpose" if framework == "torch" else "transpose"
         return (
-            f"the port attends along an axis of length {actual}, and the reference along one of length {wanted}",
+            f"the port attends along an axis of length {actual}, and the reference along one of {wanted}",
             f"{fix} so that attention runs along time, with the axes (batch, heads, time, features)",
         )
     if width != own_width:
@@ -168,7 +168,8 @@ def _words(theirs: _Mixing, ours: _Mixing, framework: str) -> tuple[str, str]:
     if _same_values(theirs.operands[0].sum(axis=(1, 2)), ours.operands[0].sum(axis=(1, 2))):
         return (
             "the port pairs the queries with the keys or values of other heads than the reference",
-            "split keys and values into heads as the queries are; with shared keys, check whether each head is repeated in place or all are tiled",
+            "split keys and values into heads as the queries are; "
+            "with shared keys, check whether each head is repeated in place or all are tiled",
         )
     return (
         "the port groups the same queries, keys and values into other heads or sequences than the reference",

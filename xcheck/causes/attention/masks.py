@@ -48,7 +48,7 @@ def pattern_of(hidden: Array) -> Pattern | None:
         keys = hidden.all(axis=-2, keepdims=True) & ~band.all(axis=-2, keepdims=True)
         queries = hidden.all(axis=-1, keepdims=True) & ~(band | keys).all(axis=-1, keepdims=True)
         if np.array_equal(hidden, band | keys | queries):
-            return Pattern(*limits, bool(keys.any()), bool(queries.any()))
+            return Pattern(limits[0], limits[1], bool(keys.any()), bool(queries.any()))
     return None
 
 
@@ -66,49 +66,48 @@ _CAUSAL = {
 }
 
 
+_TORCH_SENSES = (
+    "; True means blocked in nn.MultiheadAttention and masked_fill, "
+    "but visible in F.scaled_dot_product_attention"
+)
+_SLIGHT = 1e-3
+
+
 def contrast(theirs: Shares, ours: Shares, framework: str) -> tuple[str, str]:
     """What differs, and the fix."""
-    wanted, actual = (
-        np.moveaxis(np.atleast_2d(s.hidden), theirs.axes[-1] + (s.bias.ndim < 2), -1) for s in (theirs, ours)
-    )
+    axes = _query_and_key(theirs, ours)
+    wanted, actual = (_oriented(side.hidden, axes) for side in (theirs, ours))
     expected, got = pattern_of(wanted), pattern_of(actual)
     hides = f"the reference hides {expected or 'some keys'}"
     proper = f"hide them before the softmax: {_ADDITIVE.get(framework, 'np.where(keep, scores, -np.inf)')}"
-    if ours.gap and ours.gap > 1e-3 and not theirs.gap:
+    if (ours.gap or 0) > _SLIGHT > (theirs.gap or 0) and wanted.any():
         return f"the port's mask only moves scores by {ours.gap:.3g}, where {hides}", proper
-    if theirs.gap and theirs.gap > 1e-3:
-        return (
-            f"the reference's mask moves scores by {theirs.gap:.3g}, and the port's does not",
-            "use the reference's mask, with its fill value",
-        )
     if ((ours.scores == 0) & ~ours.hidden & theirs.hidden).any():
         return f"the port's mask sets scores to zero, where {hides}", proper
-    blind = wanted.all(axis=-1) | actual.all(axis=-1)
-    if (
-        blind.any()
-        and wanted.all(axis=-1).any()
-        and np.array_equal(wanted[~blind], actual[~blind])
-        and not (actual.all(-1) & ~wanted.all(-1)).any()
-    ):
-        results = [_blind_rows(side, blind, theirs.axes[-1]) for side in (ours, theirs)]
-        summary = (
-            f"a query that may see no key gives {results[0]} in the port, and {results[1]} in the reference"
-        )
-        return summary, "overwrite the output of such queries, or leave them out on both sides"
+    blind, own_blind = (np.asarray(hidden.all(axis=-1)) for hidden in (wanted, actual))
+    if blind.any() and np.array_equal(wanted[~blind], actual[~blind]):
+        results = [_blind_rows(side, _oriented(side.values(), axes)[blind]) for side in (ours, theirs)]
+        if results[0] != results[1] and np.array_equal(blind, own_blind):
+            return (
+                f"a query that sees no key gives {results[0]} in the port, and {results[1]} in the reference",
+                "overwrite the output of such queries, or leave them out on both sides",
+            )
     if np.array_equal(wanted, ~actual):
-        note = "; True means blocked in nn.MultiheadAttention and masked_fill, but visible in F.scaled_dot_product_attention"
-        return (
-            f"the port's mask is inverted: {hides}, and the port hides all the others",
-            "negate the mask" + note * (framework == "torch"),
-        )
+        summary = f"the port's mask is inverted: {hides}, and the port hides all the others"
+        return summary, "negate the mask" + _TORCH_SENSES * (framework == "torch")
     if np.array_equal(wanted, actual):
-        if ours.kept.all():
+        if not ours.kept.all():
+            return "the port masks after the softmax, so its weights do not sum to 1", proper
+        if not theirs.kept.all():
             return (
                 "the reference masks after the softmax, and the port before it",
-                "multiply the softmax's result by the mask",
+                "multiply its result by the mask",
             )
-        return "the port masks after the softmax, so its weights do not sum to 1", proper
-    if wanted.shape[-1] == wanted.shape[-2] and np.array_equal(wanted, actual.swapaxes(-1, -2)):
+        return (
+            "the masks lower other scores, or by other amounts",
+            "use the reference's mask, with its fill value",
+        )
+    if np.array_equal(wanted, actual.swapaxes(-1, -2)):
         return (
             f"the port's mask is transposed: it hides {got or 'other keys'}, where {hides}",
             "give the mask the axes (..., queries, keys); a padding mask is keep[:, None, None, :]",
@@ -119,6 +118,30 @@ def contrast(theirs: Shares, ours: Shares, framework: str) -> tuple[str, str]:
             "build the mask as the reference does, with the axes (batch, heads, queries, keys)",
         )
     return f"the port hides {got}, where {hides}", _fix(expected, got, framework)
+
+
+def _query_and_key(theirs: Shares, ours: Shares) -> tuple[int | None, int]:
+    """The queries' axis is the last besides the keys', unless a mask is a band along another."""
+    key, shape = theirs.axes[-1], theirs.bias.shape
+    others = [axis for axis in reversed(range(len(shape))) if axis != key]
+    if len(shape) < 3 and shape[0] != shape[-1]:
+        return None, key
+    square = [axis for axis in others if shape[axis] == shape[key]]
+    if square and others[0] not in square:
+        bands = [pattern_of(_oriented(side.hidden, (square[0], key))) for side in (theirs, ours)]
+        if any(band and (band.back, band.ahead) != (None, None) for band in bands):
+            return square[0], key
+    return next(iter(others), None), key
+
+
+def _oriented(array: Array, axes: tuple[int | None, int]) -> Array:
+    """As (..., queries, keys)."""
+    query, key = axes
+    return (
+        np.moveaxis(array, key, -1)[..., None, :]
+        if query is None
+        else np.moveaxis(array, (query, key), (-2, -1))
+    )
 
 
 def _fix(expected: Pattern | None, got: Pattern, framework: str) -> str:
@@ -148,8 +171,9 @@ def _fix(expected: Pattern | None, got: Pattern, framework: str) -> str:
     return "; ".join(fixes)
 
 
-def _blind_rows(side: Shares, blind: Array, axis: int) -> str:
-    rows = np.moveaxis(side.values(), axis, -1).reshape(*blind.shape, -1)[blind]
+def _blind_rows(side: Shares, rows: Array) -> str:
+    if side.has_nan:
+        return "NaN"
     if not rows.any():
         return "zeros"
     return "the mean of the values" if np.allclose(rows, rows[:, :1]) else "attention without the mask"

@@ -4,7 +4,7 @@ import math
 
 from xcheck.causes.attention.masks import contrast
 from xcheck.causes.attention.shares import Difference
-from xcheck.causes.attention.sites import Site, scalings
+from xcheck.causes.attention.sites import Site, is_attention, scalings
 from xcheck.causes.evidence import Evidence, View
 from xcheck.causes.positions.rotations import explained
 from xcheck.causes.registry import Diagnosis, also, cause
@@ -22,14 +22,14 @@ _SOFTMAXES = {
 
 
 def _differing(seen: Evidence, part: str) -> Difference | None:
-    """Scores that are no product of queries and keys have no attention scale or position bias to blame."""
+    """A softmax outside attention has no attention scale or position bias to blame."""
     found = seen.once(explained).shares
     if found is None or part not in found.parts:
         return None
+    if any(is_attention(view.graph, site) for view, site in zip(seen.sides, found.sites, strict=True)):
+        return found
     is_masked = found.reference.hidden.any() or found.port.hidden.any()
-    return (
-        found if found.is_attention or found.parts <= ({"axis", "mask"} if is_masked else {"axis"}) else None
-    )
+    return found if found.parts <= ({"axis", "mask"} if is_masked else {"axis"}) else None
 
 
 @cause("attention-scale")
@@ -53,12 +53,15 @@ def scaled_otherwise(seen: Evidence) -> Diagnosis | None:
     )
     site = found.sites[1]
     if math.isclose(wanted, actual * found.factor, rel_tol=10 * CLOSE):
-        summary = f"the port scales the attention scores by {_number(actual)}, and the reference by {_number(wanted)}"
+        summary = (
+            f"the port scales the attention scores by {_number(actual)}, "
+            f"and the reference by {_number(wanted)}"
+        )
         fix = f"scale the scores by {_number(wanted)}" + ", in one place only" * (
             len(steps[1]) + (site.logits is None) > 1
         )
         if site.logits is None and not steps[1] and seen.port.framework in _SCALE_ARGUMENTS:
-            fix = _SCALE_ARGUMENTS[seen.port.framework].format(_number(wanted))
+            fix = _SCALE_ARGUMENTS[seen.port.framework].format(f"{wanted:.7g}")
     else:
         summary = f"the port's attention scores are {_number(1 / found.factor)} times the reference's"
         fix = f"multiply the scores by {_number(found.factor)}"
@@ -113,7 +116,10 @@ def biased_otherwise(seen: Evidence) -> Diagnosis | None:
         fix = "remove the bias"
     else:
         summary = "the port adds another position bias to the attention scores than the reference"
-        fix = "compute the bias as the reference does: check the sign of the distance, each head's slope or row, and that it is added after the scaling"
+        fix = (
+            "compute the bias as the reference does: check the sign of the distance, "
+            "each head's slope or row, and that it is added after the scaling"
+        )
     site = found.sites[1]
     adding = tuple(at for at in site.steps[::-1] if seen.port.graph.nodes[at].kind in ("add", "sub"))
     return Diagnosis(
@@ -144,13 +150,12 @@ def normalised_otherwise(seen: Evidence) -> Diagnosis | None:
     if (found := _differing(seen, "axis")) is None:
         return None
     rank, name = found.port.bias.ndim, "log_softmax" if found.port.log else "softmax"
-    wanted, actual = (
-        [-1 if axis == rank - 1 else axis for axis in s.axes] for s in (found.reference, found.port)
-    )
-    words = [f"axis {axes[0]}" if len(axes) == 1 else f"axes {tuple(axes)}" for axes in (actual, wanted)]
+    wanted, actual = ((-1,) if s.axes == (rank - 1,) else s.axes for s in (found.reference, found.port))
+    words = [f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes}" for axes in (actual, wanted)]
     call = _SOFTMAXES.get(seen.port.framework) if len(wanted) == 1 else None
     return Diagnosis(
-        summary=f"the port's {name.replace('_', '-')} runs along {words[0]} of its input, and the reference's along what is {words[1]} there",
+        summary=f"the port's {name.replace('_', '-')} runs along {words[0]} of its input, "
+        f"and the reference's along what is {words[1]} there",
         fix=call.format(name, wanted[0]) if call else f"take it along {words[1]}",
         fixed_error=found.fixed_error,
         node=found.sites[1].node,

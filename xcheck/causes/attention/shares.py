@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -35,6 +35,8 @@ class Shares:
     scale: float = 1.0
     """Applied inside a fused op."""
     log: bool = False
+    has_nan: bool = False
+    """Where all the logits are minus infinity. `values` has zeros there."""
 
     @cached_property
     def hidden(self) -> Array:
@@ -48,10 +50,7 @@ class Shares:
     @cached_property
     def gap(self) -> float | None:
         """If what is added to the visible scores has just two levels, it is a mask: their distance."""
-        visible = self.bias[~self.hidden]
-        low, high = (visible.min(), visible.max()) if visible.size else (0.0, 0.0)
-        is_level = np.minimum(visible - low, high - visible) < CLOSE * max(high - low, 1)
-        return float(high - low) if is_level.all() else None
+        return _gap(self.bias[~self.hidden])
 
     @property
     def positional(self) -> Array:
@@ -77,10 +76,6 @@ class Difference:
     parts: frozenset[str]
     """Of `scale`, `mask`, `bias` and `axis`."""
     fixed_error: float = 0.0
-
-    @property
-    def is_attention(self) -> bool:
-        return any(site.logits is None or site.product is not None for site in self.sites)
 
 
 def difference(seen: Evidence, prepare: Callable[[Twins], Twins] = lambda twins: twins) -> Difference | None:
@@ -117,22 +112,34 @@ def _compare(both: tuple[Site, Site], theirs: Shares, ours: Shares) -> Differenc
     visible = ~theirs.hidden & ~ours.hidden
     common = visible & (theirs.scores != 0) & (ours.scores != 0)
     factor = slope(ours.scores[common], theirs.scores[common])
-    if factor <= 0 or not is_close(theirs.scores[common], factor * ours.scores[common], 10 * CLOSE):
+    if factor <= 0 or not is_close(theirs.scores[common], factor * ours.scores[common], within=10 * CLOSE):
         raise Unfit
     scores = np.where(theirs.scores != 0, theirs.scores, factor * ours.scores)
 
     def differ(first: Array, second: Array) -> bool:
-        return not is_close(*(_normalised(z, theirs.axes) for z in (first, second)), CLOSE / 2)
+        return not is_close(*(_normalised(z, theirs.axes) for z in (first, second)), within=CLOSE / 2)
 
     shared = np.where(visible, scores, -np.inf)
     masked = [side.kept * _normalised(side.masked(scores), theirs.axes) for side in (theirs, ours)]
+    # Beside a position bias, a mild mask shows only in the difference of the two biases.
+    extra = np.where(visible, ours.soft - theirs.soft, -np.inf)
+    is_mask = _gap((extra - extra.max(theirs.axes, keepdims=True))[visible]) is not None
+    is_biased = differ(shared + theirs.positional, shared + ours.positional)
     tests = {
         "scale": abs(factor - 1) > CLOSE and differ(shared, shared / factor),
-        "mask": not is_close(*masked, CLOSE / 2),
-        "bias": differ(shared + theirs.positional, shared + ours.positional),
+        "mask": not is_close(*masked, within=CLOSE / 2)
+        or (is_biased and is_mask)
+        or theirs.has_nan != ours.has_nan,
+        "bias": is_biased and not is_mask,
         "axis": not is_close(*(_normalised(scores, side.axes) for side in (theirs, ours))),
     }
     return Difference(both, theirs, ours, factor, frozenset(part for part, holds in tests.items() if holds))
+
+
+def _gap(values: Array) -> float | None:
+    low, high = (values.min(), values.max()) if values.size else (0.0, 0.0)
+    is_level = np.minimum(values - low, high - values) < CLOSE * max(high - low, 1)
+    return float(high - low) if is_level.all() else None
 
 
 def _moved(shares: Shares, layout: Layout) -> Shares:
@@ -168,10 +175,9 @@ def _read_fused(twin: Twin, site: Site) -> Shares:
     fused = Fused(twin.view.nodes[site.node])
     query, output = fused.node.inputs[0], fused.node.outputs[0]
     q, k, v = fused.operands(twin)
-    actual, plain = (
-        fused.shares(twin),
-        fused.shares(twin.fed({query: np.zeros(twin.view.graph.values[query].shape)})),
-    )
+    blank = twin.fed({query: np.zeros(twin.view.graph.values[query].shape)})
+    read = fused.shares(twin)
+    actual, plain = np.nan_to_num(read), np.nan_to_num(fused.shares(blank))
     bias = np.log(np.where(plain > 0, plain / plain.max(-1, keepdims=True), 0))
     # A huge fill value swallows the scores of a row that is all masked.
     is_swallowed = (actual == plain).all(-1, keepdims=True) & (plain > 0).all(-1, keepdims=True)
@@ -183,13 +189,12 @@ def _read_fused(twin: Twin, site: Site) -> Shares:
     rank = twin.view.graph.values[output].ndim
     shares = Shares(
         scale * products,
-        np.where(is_swallowed & (q.shape[-2] > 1), 2 * _HIDDEN, bias)
-        if is_swallowed.any() and not is_swallowed.all()
-        else bias,
+        np.where(is_swallowed, 2 * _HIDDEN, bias),
         np.ones(bias.shape, bool),
         (bias.ndim - 1,),
         lambda shares: {output: fused.merged(shares @ v, rank)},
         scale,
+        has_nan=bool(np.isnan(read).any()),
     )
     if not is_close(actual, shares.values()):
         raise Unfit
@@ -204,31 +209,40 @@ def _read_written(twin: Twin, site: Site, tensor: int) -> Shares:
     # A product may add the mask itself, so it is one of its operands that is set to zero.
     start = activations(graph, inside[-1])[0] if inside else tensor
     logits, *results = twin.read(tensor, *ends)
-    [bias] = twin.fed({start: np.zeros(graph.values[start].shape)}).read(tensor)
+    bias, *blanks = twin.fed({start: np.zeros(graph.values[start].shape)}).read(tensor, *ends)
     scores = np.where(logits == bias, 0, logits - bias)
-    for end, result in reversed(list(zip(ends, results, strict=True))):
-        if not (result.max() <= 0 or (result.min() >= 0 and result.max() <= 1)):
-            continue
-        for axes in _choices(logits):
-            if shares := _matched(
-                Shares(scores, bias, np.ones(shape, bool), axes, _putter(end)), end, result
+    for end, read, blank in reversed(list(zip(ends, results, blanks, strict=True))):
+        log, is_nan = bool((read < 0).any()), np.isnan(read)
+        result, blank = (np.nan_to_num(np.exp(y) if log else y) for y in (read, blank))
+        for axes in _choices(logits) if result.max() <= 1 else ():
+            plain = Shares(
+                scores,
+                bias,
+                np.ones(shape, bool),
+                axes,
+                partial(_put, end, log),
+                log=log,
+                has_nan=bool(is_nan.any()),
+            )
+            # A mask, unlike an overflow or a threshold, does not depend on the scores.
+            if (shares := _matched(plain, result)) and is_close(
+                blank, replace(shares, scores=np.zeros(shape)).values()
             ):
                 return shares
     raise Unfit
 
 
-def _putter(end: int, *, log: bool = False) -> Callable[[Array], dict[int, Array]]:
-    return lambda shares: {end: np.log(shares) if log else shares}
+def _put(end: int, log: bool, shares: Array) -> dict[int, Array]:
+    return {end: np.log(shares) if log else shares}
 
 
-def _matched(plain: Shares, end: int, result: Array) -> Shares | None:
+def _matched(plain: Shares, result: Array) -> Shares | None:
+    """A mask may also be multiplied in afterwards, with or without normalising again."""
     values = plain.values()
-    if result.max() <= 0:
-        return (
-            replace(plain, log=True, put=_putter(end, log=True)) if is_close(values, np.exp(result)) else None
-        )
     kept = (result != 0) | (values < _TINY)
-    renormalised = replace(plain, bias=np.where(kept, plain.bias, -np.inf))
+    if not kept.any():
+        return None
     if is_close(result, kept * values):
         return replace(plain, kept=kept)
+    renormalised = replace(plain, bias=np.where(kept, plain.bias, -np.inf))
     return renormalised if not kept.all() and is_close(result, renormalised.values()) else None

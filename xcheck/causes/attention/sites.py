@@ -30,21 +30,13 @@ class Site:
 
 def sites(view: View) -> list[Site]:
     graph = view.graph
-    found = [
-        Site(at)
-        for at in view.of_kind("attention")
-        if len(activations(graph, at)) and not _projects(view, at)
-    ]
+    found = [Site(at) for at in view.of_kind("attention") if not graph.has_kernel(graph.nodes[at])]
     for at in view.of_kind("softmax", "other"):
         if graph.nodes[at].kind == "softmax":
             found.append(_written(view, at, graph.nodes[at].inputs[0]))
         elif graph.nodes[at].op.lower() == "exp":
             found.append(_written(view, at, _unshifted(view, graph.nodes[at].inputs[0])))
     return found
-
-
-def _projects(view: View, at: int) -> bool:
-    return view.graph.has_kernel(view.nodes[at])
 
 
 def _unshifted(view: View, tensor: int) -> int:
@@ -84,6 +76,20 @@ def is_product(graph: Graph, at: int) -> bool:
     node = graph.nodes[at]
     operands = [node.inputs[role.operand] for role in node.roles if role.name == "kernel"]
     return node.kind == "matmul" and len(operands) == 2 and graph.signals.issuperset(operands)
+
+
+def is_attention(graph: Graph, site: Site) -> bool:
+    """Whether the softmax is fused into attention, reads a product of activations, or feeds one."""
+    if site.logits is None or site.product is not None:
+        return True
+    pending = list(graph.nodes[site.node].outputs)
+    for tensor in pending:
+        for at in graph.readers.get(tensor, ()):
+            if is_product(graph, at):
+                return True
+            if at in site.tail or graph.nodes[at].kind in ("move", "cast"):
+                pending += graph.nodes[at].outputs
+    return False
 
 
 def factors(twin: Twin, at: int) -> list[Array]:
@@ -134,7 +140,7 @@ class Fused:
         shape = self.split(2, value).shape
         parts = []
         for start in range(0, shape[-2], shape[-1]):
-            identity = np.broadcast_to(np.eye(*shape[-2:], k=-start), shape)
+            identity = np.broadcast_to(np.eye(shape[-2], shape[-1], k=-start), shape)
             [part] = twin.fed({tensor: self.merged(identity, value.ndim)}).read(self.node.outputs[0])
             parts.append(self.split(0, part))
         return np.concatenate(parts, axis=-1)[..., : shape[-2]]

@@ -34,11 +34,12 @@ class Explained:
     rotations: tuple[list[Rotation], list[Rotation]] | None = None
     """Set if they are to blame."""
     fixed_error: float | None = None
+    """None if neither explains the region."""
 
 
 def explained(seen: Evidence) -> Explained:
     if shares := difference(seen):
-        return Explained(shares)
+        return Explained(shares, None, shares.fixed_error)
     if not any(both := seen.once(rotations)):
         return Explained()
     if (error := error_after(seen, lambda twins: unturned(both, twins))) is not None:
@@ -145,7 +146,7 @@ def _block_from(view: View, start: int, seed: int) -> Iterator[Rotation]:
 
 
 def _settings(twin: Twin, block: Rotation) -> dict[str, str]:
-    """Asks for the image of each pair's two unit vectors. Raises `Unfit` if that is not all the block does."""
+    """Asks for the images of each pair's unit vectors. Raises `Unfit` if the block does more."""
     shape = twin.view.graph.values[block.start].shape
     is_folded = len(shape) > 3 and 2 in shape[-2:] and (shape[-1] == 2 or len(shape) > 4)
     plain = (*shape[:-2], shape[-2] * shape[-1]) if is_folded else shape

@@ -48,7 +48,9 @@ def rotated_otherwise(seen: Evidence) -> Diagnosis | None:
             "do not rotate this tensor",
         )
     elif len(theirs) != len(ours):
-        summary = f"the port applies rotary positions to {len(ours)} of these tensors, and the reference to {len(theirs)}"
+        summary = (
+            f"the port applies rotary positions to {len(ours)} tensors, and the reference to {len(theirs)}"
+        )
     for first, second in zip(theirs, ours, strict=False) if len(theirs) == len(ours) else ():
         if words := unlike(first.settings, second.settings):
             summary = f"the port's rotary positions use {words[1]}, and the reference's {words[0]}"

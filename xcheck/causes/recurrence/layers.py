@@ -131,7 +131,7 @@ class _Finder:
                 x = np.concatenate(
                     [layer.states[:, ::s] for layer, s in zip(found[depth:], senses, strict=False)], axis=-1
                 )
-            if is_close(wanted, np.sort(x, axis=None), RECORDED):
+            if is_close(wanted, np.sort(x, axis=None), within=RECORDED):
                 yield from found
                 return
 

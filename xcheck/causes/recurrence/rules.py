@@ -59,7 +59,7 @@ def _fitted(seen: Evidence) -> list[_Fit]:
 
 
 def _touched(seen: Evidence, nodes: Iterable[int]) -> list[Layer]:
-    """The port's layers that run any of these ops. Each step of a loop runs the same ops from the same lines."""
+    """The port's layers that run any of these ops. Each step runs the same ops from the same lines."""
     graph = seen.port.graph
 
     def marks(nodes: Iterable[int]) -> set[object]:
@@ -137,7 +137,7 @@ def along_the_batch(seen: Evidence) -> Diagnosis | None:
     for fit in seen.once(_fitted):
         if _is_only(fit, fit.inputs[0].swapaxes(0, 1)):
             return Diagnosis(
-                summary="the port's recurrent layer steps along the batch axis, and the reference's along time",
+                summary="the port's recurrent layer steps along the batch, and the reference's along time",
                 fix="pass batch_first=True, or " * (seen.port.framework == "torch")
                 + "swap the first two axes of its input and output",
                 fixed_error=fit.error,
@@ -148,7 +148,9 @@ def along_the_batch(seen: Evidence) -> Diagnosis | None:
 
 def _is_only(fit: _Fit, rearranged: Array) -> bool:
     """Whether the port's layer reads this form of the reference's input, and not that input itself."""
-    return is_close(rearranged, fit.inputs[1], RECORDED) and not is_close(*fit.inputs, 100 * RECORDED)
+    return is_close(rearranged, fit.inputs[1], within=RECORDED) and not is_close(
+        *fit.inputs, within=100 * RECORDED
+    )
 
 
 @also("rnn-convention", "structure")
@@ -168,7 +170,7 @@ def reversed_otherwise(seen: Evidence) -> Diagnosis | None:
     if not (before or after) or seen.real is None:
         return None
     expected, actual = (side.output(seen.real) for side in seen.sides)
-    if expected.ndim != 3 or expected.shape != actual.shape or is_close(expected, actual, RECORDED):
+    if expected.ndim != 3 or expected.shape != actual.shape or is_close(expected, actual, within=RECORDED):
         return None
     steps = {x.shape[1] for layer in before + after for x in layer.readings}
     for axis, start in product((0, 1), (0, expected.shape[-1] // 2)):
@@ -206,8 +208,10 @@ def _words(name: str, wanted: Convention, actual: Convention, framework: str) ->
             return f"the port's gates are {ours}, and the reference's {theirs}", f"use {theirs} for the gates"
         case "forget_bias":
             return (
-                f"the port adds {actual.forget_bias:g} to the forget gate at each step, and the reference {wanted.forget_bias:g}",
-                f"add {wanted.forget_bias - actual.forget_bias:g} to the forget gate's bias, in the code or in the converter",
+                f"the port adds {actual.forget_bias:g} to the forget gate at each step, "
+                f"and the reference {wanted.forget_bias:g}",
+                f"add {wanted.forget_bias - actual.forget_bias:g} to the forget gate's bias, "
+                "in the code or in the converter",
             )
         case "reset_after":
             ours, theirs = ("after", "before") if actual.reset_after else ("before", "after")
@@ -216,7 +220,10 @@ def _words(name: str, wanted: Convention, actual: Convention, framework: str) ->
                 if wanted.reset_after
                 else "n = tanh(x_n + (r * h) @ u_n + b_n)"
             )
-            summary = f"the port's GRU applies the reset gate {ours} the recurrent product, and the reference's {theirs} it"
+            summary = (
+                f"the port's GRU applies the reset gate {ours} the recurrent product, "
+                f"and the reference's {theirs} it"
+            )
             return summary, _RESET_FIXES.get((framework, wanted.reset_after), "") + formula
         case "update_keeps":
             ours, theirs = ("old state", "candidate") if actual.update_keeps else ("candidate", "old state")
@@ -227,8 +234,9 @@ def _words(name: str, wanted: Convention, actual: Convention, framework: str) ->
         "merged": "adds it outside the reset gate",
         "dropped": "leaves it out",
     }
-    summary = f"the recurrent bias differs: the port {uses[actual.recurrent_bias]}, and the reference {uses[wanted.recurrent_bias]}"
-    return summary, f"write the cell so that it {uses[wanted.recurrent_bias]}"
+    ours, theirs = uses[actual.recurrent_bias], uses[wanted.recurrent_bias]
+    summary = f"the recurrent bias differs: the port {ours}, and the reference {theirs}"
+    return summary, f"write the cell so that it {theirs}"
 
 
 def _node(graph: Graph, step: tuple[int, ...], name: str) -> int:
