@@ -19,6 +19,7 @@ _MASK = 1e8  # No learned value is this large.
 _LOADED: WeakValueDictionary[tuple[object, ...], Array] = WeakValueDictionary()
 _PARTS = ("weight", "bias", "running_mean", "running_var")
 _FOLDED = re.compile(r"val_\d+")  # How PyTorch's exporter names what is no parameter of the model.
+_IN_MODULE = re.compile(r"\w+(\.\w+)+")  # Tells a parameter of one number from the constants of formulas.
 
 
 def is_narrow(dtype: np.dtype[np.generic]) -> bool:
@@ -78,11 +79,8 @@ class Model:
             value, used = widened(stored), uses[name]
             has_role = any(is_weight_operand(op, at) for op, at in used)
             is_setting = any(at in SETTINGS.get(op, ()) for op, at in used)
-            if (
-                value.dtype.kind != "f"
-                or not value.size
-                or not (has_role or (value.size > 1 and not is_setting))
-            ):
+            is_constant = is_setting or (value.size == 1 and not _IN_MODULE.fullmatch(name))
+            if value.dtype.kind != "f" or not value.size or (is_constant and not has_role):
                 continue
             if used and all(_is_default(name, op, at) for op, at in used) and _is_uniform(value):
                 continue

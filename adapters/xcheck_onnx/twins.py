@@ -129,7 +129,11 @@ def _reference(single: Single) -> _Twin:
     def evaluator() -> Any:
         from onnx.reference import ReferenceEvaluator  # Slow to import, and seldom needed.
 
-        return ReferenceEvaluator(single.graph, opsets=dict(single.opsets))
+        built = ReferenceEvaluator(single.graph, opsets=dict(single.opsets))
+        for op in built.rt_nodes_:
+            # A float32 attribute would narrow the Python floats that it meets, such as a cubic filter's.
+            vars(op).update({key: float(x) for key, x in vars(op).items() if isinstance(x, np.float32)})
+        return built
 
     made = cache(evaluator)
     return lambda inputs: [

@@ -201,6 +201,9 @@ class Writer(ABC):
     def variable(self, d: Draft, name: str, shape: Shape, trainable: bool) -> str:
         """A bare weight of the model, which its side calls `name`."""
 
+    def variable_name(self, d: Draft, slot: str) -> str:
+        return d.identifier(slot)
+
     def dense(self, d: Draft, name: str, shape: Shape, kernel: Placing, bias: Placing | None) -> str:
         """A stock dense layer with a kernel of this (in, out) shape, as something to call."""
         raise Inexpressible(f"{self.title} has no dense layer")

@@ -54,7 +54,7 @@ def gru_reset_before(projected, gates, candidate):
 
 def variable(d: Draft, slot: str, shape: Shape | None = None) -> str:
     """A slot as a bare weight of the model."""
-    spec, name = d.op.slots(d.shape)[slot], d.identifier(slot)
+    spec, name = d.op.slots(d.shape)[slot], d.writer.variable_name(d, slot)
     if d.brief:
         return slot
     d.placings[name] = lambda slots: slots[slot].reshape(shape or spec.shape)

@@ -24,7 +24,7 @@ from xcheck.ops.recurrent import Recurrent
 from xcheck.spec import written
 from xcheck.spec.code import Implied, call, quote, unless
 from xcheck.spec.draft import Draft, Inexpressible
-from xcheck_onnx.writer.words import bare_weight, initializer, present, weight
+from xcheck_onnx.writer.words import initializer, present, weight
 
 _BOOL, _DOUBLE = 9, 11
 """ONNX's numbers for these types."""
@@ -32,9 +32,7 @@ _NORMS = {"layer_norm": "Layer", "rms_norm": "RMS", "batch_norm": "Batch", "grou
 
 
 def _project(d: Draft, x: str, prefix: str = "") -> str:
-    return " + ".join(
-        present(call("g.MatMul", x, weight(d, f"{prefix}kernel")), bare_weight(d, f"{prefix}bias"))
-    )
+    return " + ".join(present(call("g.MatMul", x, weight(d, f"{prefix}kernel")), weight(d, f"{prefix}bias")))
 
 
 def dense(d: Draft, op: Dense) -> str:
@@ -45,7 +43,7 @@ def dense(d: Draft, op: Dense) -> str:
 
 
 def embedding(d: Draft, op: Embedding) -> str:
-    return d.namesake("g.Gather", bare_weight(d, "table"), d.x)
+    return d.namesake("g.Gather", weight(d, "table"), d.x)
 
 
 def activation(d: Draft, op: Activation) -> str:

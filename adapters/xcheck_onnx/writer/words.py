@@ -1,13 +1,11 @@
 """ONNX's words for small steps, as calls of `xcheck_onnx.graph.Graph`."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from xcheck.ops.windows import PadMode, Pads
-from xcheck.spec import written
 from xcheck.spec.code import call, quote, unless
 from xcheck.spec.draft import Draft, Placing, Writer
 from xcheck.spec.images import gathered_pad
@@ -40,11 +38,6 @@ def initializer(d: Draft, name: str, placing: Placing) -> str:
     shape = placing({key: np.broadcast_to(np.int8(0), slot.shape) for key, slot in slots.items()}).shape
     d.placings[f"{d.name}.{name}"] = placing
     return call("g.weight", quote(f"{d.name}.{name}"), shape)
-
-
-def bare_weight(d: Draft, slot: str) -> str | None:
-    """A `weight` for an operator that also takes constants there."""
-    return written.variable(d, slot) if d.has(slot) else None
 
 
 def present(*operands: str | None) -> list[str]:
@@ -81,9 +74,7 @@ class OnnxWriter(Writer):
         return call("g.Pad", x, flat(pads), *[float(value)] * bool(value), mode=unless(mode, "constant"))
 
     def variable(self, d: Draft, name: str, shape: Shape, trainable: bool) -> str:
-        if math.prod(shape) > 1:
-            return call("g.weight", quote(name), shape)
-        d.note("stored with a spare zero: an initializer of one number is read as a constant")
-        lone = d.placings[name]
-        d.placings[name] = lambda slots: np.pad(lone(slots).ravel(), (0, 1))
-        return call("g.Gather", call("g.weight", quote(name), (2,)), np.zeros(shape, int).tolist())
+        return call("g.weight", quote(name), shape)
+
+    def variable_name(self, d: Draft, slot: str) -> str:
+        return f"{d.name}.{slot}"

@@ -104,6 +104,12 @@ def test_what_is_a_weight():
     }
 
 
+def test_one_number_is_a_weight_if_a_module_owns_it():
+    graph = '(float[2] x) => (y) { y = Sum(x, "head.bias", val_3, "/blocks.0/Constant_output_0") }'
+    names = ("head.bias", "val_3", "/blocks.0/Constant_output_0")
+    assert list(runtime.side(model(graph, **dict.fromkeys(names, normal(1)))).weights()) == ["head.bias"]
+
+
 def test_weights_that_an_exporter_merged_are_apart():
     proto = model(
         """(float[2, 16] x) => (y) {

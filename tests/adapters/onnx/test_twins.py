@@ -5,6 +5,8 @@ import pytest
 
 from onnx_checks import check, model, record
 from replay_checks import normal, replay
+from xcheck.ops.base import Value
+from xcheck.ops.resize import ResizeLayer
 from xcheck.tape.data import Role
 
 IMAGE, SEQUENCE = (2, 4, 7, 6), (5, 2, 3)
@@ -68,6 +70,18 @@ CASES = [
 @pytest.mark.parametrize(("body", "shape", "tensors"), CASES, ids=[case[0][:40] for case in CASES])
 def test_twin(body, shape, tensors):
     check(model(f"(float{list(shape)} x) => (y) {{ {body} }}", **tensors), normal(*shape))
+
+
+@pytest.mark.parametrize("antialias", [0, 1])
+def test_the_shares_of_a_cubic_resize_are_float64(antialias):
+    graph = (
+        f'(float{list(IMAGE)} x) => (y) {{ y = Resize<mode = "cubic", antialias = {antialias}>(x, , , s) }}'
+    )
+    x = normal(*IMAGE)
+    result = replay(*record(model(graph, s=np.array([2, 4, 5, 11])), x), wide=True)
+    op = ResizeLayer(size=(5, 11), method="bicubic", antialias=bool(antialias)).resolve("onnx", Value(IMAGE))
+    assert result.exact
+    np.testing.assert_allclose(result.values[0], op.apply((x.astype(float),), {}), rtol=0, atol=1e-13)
 
 
 def test_an_op_without_a_twin_is_not_exact():
