@@ -33,7 +33,7 @@ class Pair:
         """Whether the port's weight holds the reference's values."""
         if name not in self._same:
             self._same[name] = name in self.map.targets and (
-                name in self.port.given or np.allclose(self.port.weight(name), self.mapped(name), 2e-7, 0)
+                name in self.port.given or _is_close(self.port.weight(name), self.mapped(name))
             )
         return self._same[name]
 
@@ -51,3 +51,8 @@ class Pair:
             return [memo[key] for key in reference]
 
         return both(remembered, lambda: self.port.side.replay(port), at_once=self.port.is_remote)
+
+
+def _is_close(first: Array, second: Array) -> bool:
+    """A converter may round the sum of two biases differently."""
+    return np.array_equal(first, second) or (first.ndim == 1 and np.allclose(first, second, 2e-7, 0))

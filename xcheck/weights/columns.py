@@ -8,6 +8,7 @@ import numpy as np
 
 from xcheck.tape.data import Array
 from xcheck.weights import names
+from xcheck.weights.elements import Places, rearranged
 from xcheck.weights.uses import Kernel, Use
 
 _ALL_ORDERS_UP_TO = 4
@@ -34,20 +35,23 @@ class Columns:
     def regated(self, order: tuple[int, ...]) -> "Columns":
         return Columns(self.kernel, self.places.reshape(len(order), -1)[list(order)].reshape(-1))
 
-    def positions(self, other: Kernel, rows: int) -> Array | None:
-        """As (rows, columns). Against a dense layer, option 0 of `rows` puts a convolution's channels first."""
-        if (positions := self.kernel.positions()) is None:
-            return None
-        positions = self.kernel.canonical(positions)
-        if positions.ndim > len(other.shape) and rows == 0:
-            positions = np.moveaxis(positions, -2, 0)
-        positions = positions.reshape(-1, self.kernel.width)
-        is_whole = np.array_equal(self.places, np.arange(self.kernel.width))
-        return positions if is_whole else positions[:, self.places]
+    def positions(self, other: Kernel, rows: int) -> Places | None:
+        """Against a dense layer, option 0 of `rows` puts a convolution's channels before its window."""
 
-    def of_bias(self, bias: Use) -> Array | None:
+        def arrange(operand: Array) -> Array:
+            kernel = self._of(self.kernel.canonical(operand))
+            return np.moveaxis(kernel, -2, 0) if kernel.ndim > len(other.shape) and rows == 0 else kernel
+
+        positions = self.kernel.positions()
+        return None if positions is None else rearranged(positions, arrange)
+
+    def of_bias(self, bias: Use) -> Places | None:
         positions = bias.positions()
-        return None if positions is None else positions.reshape(-1)[self.places]
+        return None if positions is None else rearranged(positions, lambda x: self._of(x.reshape(-1)))
+
+    def _of(self, array: Array) -> Array:
+        is_range = bool(np.all(np.diff(self.places) == 1))
+        return array[..., self.places[0] : self.places[-1] + 1] if is_range else array[..., self.places]
 
     def holds(self, other: "Columns") -> bool:
         """Whether a few of the columns have the same values, in any order of the rows."""

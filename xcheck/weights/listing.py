@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from xcheck.engine.layout import layouts
+from xcheck.engine.layout import Layout, layouts
 from xcheck.engine.pair import Pair
+from xcheck.tape.data import Shape
+from xcheck.weights.elements import Places, Strided, indices
 from xcheck.weights.mapping import Piece
 
 
@@ -12,50 +14,49 @@ def describe(pair: Pair) -> dict[str, str]:
     found = {}
     for name, weight in pair.port.own.items():
         if name in pair.map.targets:
-            pieces = sorted(pair.map.into(name), key=lambda piece: piece.there.min())
-            overlap = sum(piece.there.size for piece in pieces) > weight.value.size
-            found[name] = (" + " if overlap else ", then ").join(_piece(pair, p) for p in pieces) or "zeros"
+            pieces = pair.map.into(name)
+            is_sum = sum(piece.there.size for piece in pieces) > weight.value.size
+            found[name] = (" + " if is_sum else "; ").join(_piece(pair, piece) for piece in pieces) or "zeros"
         elif weight.parameter:
             found[name] = "no source"
     return found
 
 
 def reordered(pair: Pair) -> list[str]:
-    """The port's weights that need more than a transposition, which a converter must know."""
-    return [
-        name
-        for name, words in describe(pair).items()
-        if any(mark in words for mark in (" then ", " + ", "parts"))
-    ]
+    """The port's weights that are more than a rearrangement of one weight's axes."""
+
+    def is_plain(piece: Piece) -> bool:
+        sizes = pair.port.own[piece.port].value.size, pair.reference.own[piece.reference].value.size
+        is_strided = isinstance(piece.here, Strided) and isinstance(piece.there, Strided)
+        return sizes[0] == sizes[1] == piece.here.size and (is_strided or _layout(pair, piece) is not None)
+
+    return [name for name in pair.map.targets if [is_plain(piece) for piece in pair.map.into(name)] != [True]]
 
 
 def _piece(pair: Pair, piece: Piece) -> str:
     source, target = pair.reference.own[piece.reference].value, pair.port.own[piece.port].value
-    if piece.here.size < source.size:
-        places = np.unravel_index(piece.here[[piece.here.argmin(), piece.here.argmax()]], source.shape)
-        cuts = [
-            ":" if last - first + 1 == size else f"{first}:{last + 1}"
-            for (first, last), size in zip(places, source.shape, strict=True)
-        ]
-        return f"{piece.reference}[{', '.join(cuts)}]"
-    if piece.there.size < target.size:
-        return piece.reference
-    origin = np.empty(target.size, piece.here.dtype)
-    origin[piece.there] = piece.here
-    for layout in layouts(source.shape, target.shape):
-        here, there = layout.sample
-        if np.array_equal(origin[there], here):
-            is_split = layout.split != source.shape
-            steps = (
-                [f".reshape{layout.split}"] if is_split and list(layout.order) != sorted(layout.order) else []
-            )
-            steps += [f".transpose{layout.order}"] if list(layout.order) != sorted(layout.order) else []
-            moved = tuple(layout.split[axis] for axis in layout.order) if steps else source.shape
-            return "".join(
-                [piece.reference, *steps, f".reshape{target.shape}" if moved != target.shape else ""]
-            )
-    return (
-        f"{piece.reference}, with its gates or parts reordered"
-        if source.ndim < 3
-        else f"{piece.reference}, flipped or regrouped"
+    if piece.here.size < max(source.size, target.size):
+        into = f" into {_span(piece.there, target.shape)}" if piece.there.size < target.size else ""
+        return f"{piece.reference}{_span(piece.here, source.shape) * (piece.here.size < source.size)}{into}"
+    if (layout := _layout(pair, piece)) is None:
+        return f"{piece.reference}, {'flipped or regrouped' if source.ndim > 2 else 'with its gates or parts reordered'}"
+    steps, shape = [piece.reference], source.shape
+    if list(layout.order) != sorted(layout.order):
+        steps += [f".reshape{layout.split}"] * (layout.split != shape) + [f".transpose{layout.order}"]
+        shape = tuple(layout.split[axis] for axis in layout.order)
+    return "".join(steps + [f".reshape{target.shape}"] * (shape != target.shape))
+
+
+def _span(places: Places, shape: Shape) -> str:
+    flat = indices(places)
+    ends = zip(np.unravel_index([flat.min(), flat.max()], shape), shape, strict=True)
+    return f"[{', '.join(':' if b - a + 1 == size else f'{a}:{b + 1}' for (a, b), size in ends)}]"
+
+
+def _layout(pair: Pair, piece: Piece) -> Layout | None:
+    source, target = pair.reference.own[piece.reference].value, pair.port.own[piece.port].value
+    origin = np.empty(target.size, np.int64)
+    origin[indices(piece.there).reshape(-1)] = indices(piece.here).reshape(-1)
+    return next(
+        (x for x in layouts(source.shape, target.shape) if (origin[x.sample[1]] == x.sample[0]).all()), None
     )

@@ -1,13 +1,14 @@
 """The weight map: each of the port's weights as a sum of rearranged pieces of the reference's."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from xcheck.tape.data import Array, Shape
+from xcheck.weights.elements import Places, add, indices, read
 
 
 @dataclass(frozen=True)
@@ -16,13 +17,13 @@ class Piece:
 
     port: str
     reference: str
-    there: Array
-    here: Array
+    there: Places
+    here: Places
 
 
 @dataclass(frozen=True)
 class Move:
-    """Pieces that are worked out only when needed, as their indices are as large as the weights."""
+    """Pieces that are worked out only when needed, as that may take replays."""
 
     targets: Sequence[str]
     sources: Sequence[str]
@@ -55,17 +56,24 @@ class WeightMap:
 
     def into(self, name: str) -> list[Piece]:
         if name not in self._pieces:
-            moves, pieces = self.targets.get(name, []), []
-            written = np.zeros(self._shapes[name], bool).reshape(-1)
-            for move in moves:
-                for piece in (piece for piece in move.pieces if piece.port == name):
-                    if pieces and not move.adds and (taken := written[piece.there]).any():
-                        piece = Piece(name, piece.reference, piece.there[~taken], piece.here[~taken])
-                    if len(moves) > 1:
-                        written[piece.there] = True
-                    pieces += [piece] if piece.there.size else []
-            self._pieces[name] = pieces
+            found = [
+                (p, move.adds) for move in self.targets.get(name, ()) for p in move.pieces if p.port == name
+            ]
+            self._pieces[name] = list(self._first_sources(found)) if found[1:] else [p for p, _ in found]
         return self._pieces[name]
+
+    def _first_sources(self, found: list[tuple[Piece, bool]]) -> Iterator[Piece]:
+        written = np.zeros(self._shapes[found[0][0].port], bool)
+        for piece, adds in found:
+            taken = read(piece.there, written)
+            if adds or not taken.any():
+                yield piece
+            elif not taken.all():
+                there, here = (
+                    indices(places).reshape(-1)[~taken.reshape(-1)] for places in (piece.there, piece.here)
+                )
+                yield Piece(piece.port, piece.reference, there, here)
+            add(piece.there, written, np.broadcast_to(True, taken.shape))
 
     def out_of(self, name: str) -> list[Piece]:
         return [p for target in self.origins.get(name, ()) for p in self.into(target) if p.reference == name]
@@ -77,7 +85,7 @@ class WeightMap:
         pieces = self.into(name)
         moved = np.zeros(self._shapes[name], reference(pieces[0].reference).dtype if pieces else np.float32)
         for piece in pieces:
-            moved.reshape(-1)[piece.there] += reference(piece.reference).reshape(-1)[piece.here]
+            add(piece.there, moved, read(piece.here, reference(piece.reference)))
         return moved
 
     def gradient(self, name: str, shape: Shape, port: Mapping[str, Array]) -> Array:
@@ -85,5 +93,5 @@ class WeightMap:
         total = np.zeros(shape)
         for piece in self.out_of(name):
             if piece.port in port:
-                total.reshape(-1)[piece.here] += port[piece.port].reshape(-1)[piece.there]
+                add(piece.here, total, read(piece.there, port[piece.port]))
         return total

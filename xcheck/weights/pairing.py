@@ -9,6 +9,7 @@ from xcheck.tape.data import Array, Role
 from xcheck.weights import names
 from xcheck.weights.choices import Chooser, Rules
 from xcheck.weights.columns import Columns
+from xcheck.weights.elements import Places, indices, rearranged
 from xcheck.weights.kernels import KernelPairs
 from xcheck.weights.mapping import Move, Piece, WeightMap
 from xcheck.weights.readings import reconciled
@@ -16,7 +17,7 @@ from xcheck.weights.uses import Kernel, Use, Uses
 
 _STATISTICS = ("mean", "variance")
 _MOST_SOURCES, _MOST_LAYOUTS = 3, 6
-_Positions = Callable[[], Array | None]
+_Positions = Callable[[], Places | None]
 
 
 class Pairing:
@@ -55,9 +56,9 @@ class Pairing:
             if targets is None or sources is None:
                 return []
             return [
-                Piece(name, source, places[part], origins)
-                for name, which, places in self.port.positions.by_weight(targets.reshape(-1))
-                for source, part, origins in self.reference.positions.by_weight(sources.reshape(-1)[which])
+                Piece(name, source, _some(places, part), origins)
+                for name, which, places in self.port.positions.by_weight(targets)
+                for source, part, origins in self.reference.positions.by_weight(_some(sources, which))
             ]
 
         self._moves.append(Move(ours.sources, theirs.sources, find, adds))
@@ -130,11 +131,15 @@ class Pairing:
         options = layouts(theirs.value.shape, ours.value.shape)[:_MOST_LAYOUTS]
         layout = options[self.chooser.choose(ours, "layout", len(options))]
 
-        def arranged() -> Array | None:
+        def arranged() -> Places | None:
             positions = theirs.positions()
-            return None if positions is None else layout.to_port(positions)
+            return None if positions is None else rearranged(positions, layout.to_port)
 
         self._move(ours, theirs, ours.positions, arranged)
+
+
+def _some(places: Places, which: Array | None) -> Places:
+    return places if which is None else indices(places).reshape(-1)[which]
 
 
 def _is_learned(use: Use) -> bool:

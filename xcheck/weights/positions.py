@@ -1,15 +1,20 @@
 """Following a weight's elements to the op that uses them."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate, islice
 
 import numpy as np
 
+from xcheck.engine.layout import Layout, layouts
 from xcheck.engine.runs import Run
 from xcheck.tape.data import Array, is_float
 from xcheck.tape.protocol import Replay
+from xcheck.weights.elements import Places, Strided, indices, rearranged
 
-NOWHERE = -1
+_NOWHERE = -1
+_LARGE = 1 << 14
 
 
 class Positions:
@@ -17,21 +22,16 @@ class Positions:
 
     def __init__(self, run: Run) -> None:
         self._run, self._graph = run, run.graph
-        self.names = list(run.own)
+        self._names = list(run.own)
         self._starts = [0, *accumulate(weight.value.size for weight in run.own.values())]
-        self._start_of = dict(zip(self.names, self._starts, strict=False))
-        self._dtype = np.int32 if self._starts[-1] < 2**31 else np.int64
-        self._traced: dict[int, Array | None] = {}
+        self.starts = dict(zip(self._names, self._starts, strict=False))
+        self._traced: dict[int, Places | None] = {}
         self._keys: dict[int, object] = {}
 
-    def whole(self, name: str) -> Array:
-        value, start = self._run.own[name].value, self._start_of[name]
-        return np.arange(start, start + value.size, dtype=self._dtype).reshape(value.shape)
-
-    def of(self, tensor: int) -> Array | None:
+    def of(self, tensor: int) -> Places | None:
         """For each element of a tensor made of weights alone, the weight's element that it stands for."""
         if name := self._graph.weight_names.get(tensor):
-            return self.whole(name)
+            return Strided.whole(self.starts[name], self._graph.values[tensor].shape)
         if tensor not in self._graph.weighted or tensor not in self._graph.producer:
             return None
         if tensor not in self._traced:
@@ -51,24 +51,27 @@ class Positions:
         if tensor not in self._keys:
             if (at := graph.producer.get(tensor)) is not None and tensor in graph.weighted:
                 node = graph.nodes[at]
-                how = node.op, node.outputs.index(tensor), graph.values[tensor].shape
-                sample = graph.values[tensor].flat[:: 1 + graph.values[tensor].size // 16].tobytes()
-                self._keys[tensor] = hash((how, sample, *map(self.key, node.inputs)))
+                how = node.op, repr({**node.args, "name": ""}), node.outputs.index(tensor)
+                self._keys[tensor] = hash((how, graph.values[tensor].shape, *map(self.key, node.inputs)))
             else:
-                self._keys[tensor] = graph.weight_names.get(tensor)
+                self._keys[tensor] = graph.weight_names.get(tensor) or graph.values[tensor].tobytes()
         return self._keys[tensor]
 
-    def by_weight(self, positions: Array) -> Iterator[tuple[str, Array | slice, Array]]:
-        """Split flat positions into (weight, which of them, their places within that weight)."""
-        first, last = np.searchsorted(self._starts, [positions.min(), positions.max()], "right") - 1
-        if first == last:
-            if first != NOWHERE:
-                yield self.names[first], slice(None), positions - self._starts[first]
+    def by_weight(self, places: Places) -> Iterator[tuple[str, Array | None, Places]]:
+        """Split into (a weight, which of the places lie in it unless all do, where they lie in it)."""
+        if isinstance(places, Strided):
+            owner = bisect_right(self._starts, places.start) - 1
+            yield self._names[owner], None, replace(places, start=places.start - self._starts[owner])
             return
-        owners = np.searchsorted(self._starts, positions, "right") - 1
-        for owner in np.unique(owners[owners != NOWHERE]):
-            which = np.flatnonzero(owners == owner)
-            yield self.names[owner], which, positions[which] - self._starts[owner]
+        flat = places.reshape(-1)
+        owners = np.searchsorted(self._starts, flat, "right") - 1
+        for found in np.flatnonzero(np.bincount(owners + 1)[1:]):
+            which = np.flatnonzero(owners == found)
+            yield (
+                self._names[found],
+                None if len(which) == len(flat) else which,
+                flat[which] - self._starts[found],
+            )
 
     def _carried(self, tensor: int) -> list[int]:
         """Scaling or standardising a weight leaves each of its elements in place."""
@@ -82,15 +85,28 @@ class Positions:
         )
         return [] if node.kind == "matmul" else list(islice(alike, 1))
 
-    def _trace(self, tensor: int) -> Array | None:
+    def _trace(self, tensor: int) -> Places | None:
         graph, sources = self._graph, self._carried(tensor)
+        found = [self.of(source) for source in sources]
         if graph.nodes[at := graph.producer[tensor]].kind != "move":
-            return self.of(sources[0]) if sources else None
-        feeds = {}
-        for source in sources:
-            found = self.of(source)
-            feeds[source] = (
-                np.full(graph.values[source].shape, float(NOWHERE)) if found is None else found.astype(float)
-            )
+            return found[0] if found else None
+        if len(found) == 1 and found[0] is not None and (layout := self._layout(sources[0], tensor)):
+            return rearranged(found[0], layout.to_port)
+        feeds = {
+            source: np.full(graph.values[source].shape, _NOWHERE, float)
+            if places is None
+            else indices(places)
+            for source, places in zip(sources, found, strict=True)
+        }
         result = self._run.replay(Replay((at,), feeds, (tensor,), wide=True, unrounded=True))
-        return result.values[0].astype(self._dtype) if result.values else None
+        return result.values[0].astype(np.int64) if result.values else None
+
+    def _layout(self, source: int, tensor: int) -> Layout | None:
+        """A large weight's own values show a transposition, without a replay, if they are varied enough."""
+        before, after = self._graph.values[source], self._graph.values[tensor]
+        for layout in layouts(before.shape, after.shape) if before.size >= _LARGE else ():
+            here, there = layout.sample
+            shown = before.flat[here]
+            if len(np.unique(shown)) > 0.9 * len(shown) and np.array_equal(shown, after.flat[there]):
+                return layout
+        return None

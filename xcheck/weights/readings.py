@@ -47,16 +47,9 @@ def _joined(kernels: Sequence[Kernel]) -> Iterator[_Reading]:
         slices[kernel.name].append(kernel)
     for name, parts in slices.items():
         first, uses = parts[0], parts[0].uses
-        whole = uses.positions.whole(name) if len(parts) > 1 else None
-        if (
-            whole is None
-            or sum(k.value.size for k in parts) != whole.size
-            or (found := first.positions()) is None
-        ):
+        is_shared_out = len(parts) > 1 and sum(k.value.size for k in parts) == uses.run.own[name].value.size
+        if not is_shared_out or (places := first.coordinates()) is None:
             continue
-        places = np.unravel_index(
-            first.canonical(found).reshape(first.fan_in, -1) - whole.flat[0], whole.shape
-        )
         axes = "".join("o" if np.ptp(p[0]) else "i" if np.ptp(p[:, 0]) else "k" for p in places)
         joined = replace(first, role=Role(0, "kernel", axes), tensor=uses.graph.tape.weights[name])
         joined.bit = reduce(or_, (part.bit for part in parts))

@@ -11,6 +11,7 @@ import numpy as np
 
 from xcheck.engine.runs import Run
 from xcheck.tape.data import Array, Node, Role, RoleName, Shape
+from xcheck.weights.elements import Places, indices, rearranged
 from xcheck.weights.positions import Positions
 
 _GATE_RANK = {gate: rank for order in ("ifgo", "rzn") for rank, gate in enumerate(order)}
@@ -41,9 +42,11 @@ class Use:
         """The weights whose elements it holds: more than one if they are concatenated."""
         return self.uses.positions.carriers(self.tensor) or [self.name]
 
-    def positions(self) -> Array | None:
+    def positions(self) -> Places | None:
         found = self.uses.positions.of(self.tensor)
-        return None if found is None else found[self.role.part]
+        return (
+            found if found is None or not self.role.part else rearranged(found, lambda x: x[self.role.part])
+        )
 
 
 @dataclass(eq=False)
@@ -81,20 +84,26 @@ class Kernel(Use):
         order = sorted(range(len(axes)), key=lambda at: "kibo".index(axes[at]))
         return operand.transpose(order).reshape(self.shape)
 
+    def coordinates(self) -> tuple[Array, ...] | None:
+        """Along each axis of the weight, where each of the (fan_in, width) elements lies."""
+        shape, positions = self.uses.run.own[self.name].value.shape, self.positions()
+        if positions is None or self.sources != [self.name]:
+            return None
+        flat = (
+            self.canonical(indices(positions)).reshape(self.fan_in, -1)
+            - self.uses.positions.starts[self.name]
+        )
+        return np.unravel_index(flat, shape) if flat.min() >= 0 else None
+
     @cached_property
     def columns(self) -> Array:
         """The columns in the stock order of gates, ifgo or rzn."""
-        positions = self.positions() if self.gates and self.width > 1 else None
-        if positions is None:
+        if not self.gates or (places := self.coordinates()) is None:
             return np.arange(self.width)
-        whole = self.uses.positions.whole(self.name)
-        row = self.canonical(positions).reshape(-1, self.width)[0] - whole.flat[0]
-        if row.min() < 0 or row.max() >= whole.size:
-            return np.arange(self.width)
-        places = np.unravel_index(row, whole.shape)
-        axis = max(range(whole.ndim), key=lambda at: len(np.unique(places[at])))
+        shape = self.uses.run.own[self.name].value.shape
+        axis = max(range(len(shape)), key=lambda at: len(np.unique(places[at][0])))
         ranks = np.array([_GATE_RANK[gate] for gate in self.gates])
-        return np.argsort(ranks[places[axis] * len(self.gates) // whole.shape[axis]], kind="stable")
+        return np.argsort(ranks[places[axis][0] * len(self.gates) // shape[axis]], kind="stable")
 
 
 class Uses:
@@ -165,11 +174,9 @@ class Uses:
         weight, operand = self.run.own[name], self.graph.values[tensor]
         if not (weight.gates and operand.ndim == weight.value.ndim == 2 and operand.size < weight.value.size):
             return tensor, role
-        positions = self.positions.of(tensor)
-        if positions is None or len(summed := positions.take(0, role.axes.index("i") - 1)) < 2:
+        if (places := Kernel(self, name, role, 0, tensor).coordinates()) is None:
             return tensor, role
-        axes = "oi" if summed[1] - summed[0] == 1 else "io"
-        return self.graph.tape.weights[name], replace(role, axes=axes)
+        return self.graph.tape.weights[name], replace(role, axes="oi" if np.ptp(places[0][0]) else "io")
 
     def _note_partners(self, node: Node) -> None:
         summed = [self._host(tensor, sliced=True) for tensor in node.inputs if tensor in self.graph.data]
