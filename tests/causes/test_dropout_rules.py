@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from flax import nnx
 from torch import nn
 
-import xcheck
 from rule_checks import Net, assert_unexplained, between_dense, compare, normal, only, source
 
 X = normal(16, 8, 12)
@@ -89,16 +88,15 @@ def test_noise_is_no_dropout():
     assert_unexplained(check(nn.Identity(), lambda x: x + torch.randn_like(x)))
 
 
-def test_a_fixed_mask_that_one_side_lacks_is_no_dropout():
-    masking = Net(lambda m, x: x * m.mask)
-    masking.register_buffer("mask", torch.ones(X.shape).tril())
-    assert_unexplained(check(masking, nn.Identity()))
+def masking(keep):
+    layer = Net(lambda m, x: x * m.mask / keep)
+    layer.register_buffer("mask", torch.ones(X.shape).tril())
+    return layer
 
 
-def test_a_spec_with_a_literal_rate(tmp_path):
-    case = tmp_path / "case.yaml"
-    case.write_text(
-        "reference: onnx\nframeworks: [onnx, numpy]\ninputs: {x: {shape: [4, 8]}}\n"
-        "model: [{dropout: {keep_prob: 0.8, active: true, name: drop}}]\nliteral: {numpy: {drop: {}}}\n"
-    )
-    assert "1 - 0.2" in only(xcheck.run(case), "dropout-rate").fix
+def test_a_stored_mask_that_both_sides_share():
+    assert "1 - 0.2" in only(check(masking(0.8), masking(0.2)), "dropout-rate").fix
+
+
+def test_a_stored_mask_that_one_side_lacks_is_no_dropout():
+    assert_unexplained(check(masking(1), nn.Identity()))

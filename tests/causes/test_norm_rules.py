@@ -111,6 +111,16 @@ def test_the_epsilon_of_flax():
     assert only(report, "norm-epsilon").fix == "eps=1e-6"
 
 
+def test_two_norms_that_share_inner_tensors():
+    def model(eps):
+        layers = keras.layers
+        return keras.Sequential(
+            [keras.Input((5, 12)), layers.Dense(12), layers.LayerNormalization(epsilon=eps)]
+        )
+
+    assert only(compare(model(1e-5), model(1e-3), TOKENS), "norm-epsilon").fix == "epsilon=1e-5"
+
+
 def test_variance():
     finding = only(on_tokens(nn.LayerNorm(12), written(correction=1)), "norm-variance")
     assert finding.summary == "the port divides the variance by n - 1, and the reference by n"

@@ -69,6 +69,11 @@ def test_a_transposed_convolution_cropped_at_the_other_end(groups):
     assert "output_padding=1" in only(report, "padding").fix
 
 
+def test_a_single_output_keeps_its_stride():
+    report = check(conv(stride=2, padding=1), conv(pads=(0, 2), stride=2), normal(2, 3, 2, 2))
+    assert only(report, "padding").fix == "nn.Conv2d(6, 6, 3, stride=2, padding=1)"
+
+
 def test_a_causal_convolution_on_a_transposed_sequence():
     def model(pads):
         return Net(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from xcheck.causes.evidence import Evidence, View
-from xcheck.causes.fits.common import number
+from xcheck.causes.fits.common import from_first_input, number
 from xcheck.causes.fits.norms import Fit, Norms, fit_norms, reductions
 from xcheck.causes.registry import Diagnosis, also, cause
 from xcheck.causes.training import switch_mode
@@ -32,6 +32,7 @@ def other_epsilon(seen: Evidence) -> Diagnosis | None:
 
     State the value: `eps` in PyTorch, and `epsilon` in Flax, Keras and ONNX.
     """
+    seen = seen.once(from_first_input)
     found = _comparable(seen)
     if found is None or not _matters(seen, found, epsilon=found.port.epsilon):
         return None
@@ -59,6 +60,7 @@ def other_variance(seen: Evidence) -> Diagnosis | None:
 
     For n, pass `correction=0` in PyTorch; for n - 1, pass `ddof=1` in JAX and NumPy.
     """
+    seen = seen.once(from_first_input)
     found = seen.once(fit_norms)
     if found is None or found.reference.stored or found.port.stored:
         return None
@@ -92,6 +94,7 @@ def other_axes(seen: Evidence) -> Diagnosis | None:
     Set `normalized_shape` or `num_groups` in PyTorch, `reduction_axes` or `num_groups` in Flax, and `axis`
     or `groups` in Keras.
     """
+    seen = seen.once(from_first_input)
     found = _comparable(seen)
     if found is None or (found.reference.stored and found.port.stored):
         return None
@@ -120,6 +123,7 @@ def other_axes(seen: Evidence) -> Diagnosis | None:
 @also("train-mode")
 def other_statistics(seen: Evidence) -> Diagnosis | None:
     """A batch norm that is training on one side only."""
+    seen = seen.once(from_first_input)
     found = _comparable(seen)
     if found is None or found.reference.stored == found.port.stored:
         return None

@@ -6,6 +6,7 @@ import numpy as np
 
 from xcheck.causes.evidence import Evidence, View
 from xcheck.engine.graph import Graph
+from xcheck.engine.segments import Cutter
 from xcheck.ops.base import ChannelAxis, Op, Value
 from xcheck.spec.program import Inexpressible, wording
 from xcheck.tape.data import Array, Shape, is_float
@@ -29,6 +30,23 @@ def has_only(seen: Evidence, kinds: frozenset[str]) -> bool:
         for view in seen.sides
         for node in view.nodes.values()
     )
+
+
+def from_first_input(seen: Evidence) -> Evidence:
+    """The region from its first input alone, if the others are only made of that.
+
+    Where both sides write a formula out, some of its inner tensors agree, and are taken for inputs.
+    """
+    first, output = seen.region.inputs[:1], seen.region.output
+    if len(seen.inputs) < 2:
+        return seen
+    region = Cutter(seen.reference.graph, seen.port.graph, first).cut(output)
+    for view, nodes in zip(seen.sides, (region.reference, region.port), strict=True):
+        graph = view.graph
+        sources = graph.data.intersection(graph.reads(nodes))
+        if sources != {view.inputs[0]} or any(graph.has_kernel(graph.nodes[at]) for at in nodes):
+            return seen
+    return Evidence(seen.pair, region, seen.outcome)
 
 
 def recorded(view: View) -> Array:

@@ -81,7 +81,11 @@ _FIXED = (
     _stock("gelu", "the exact form", form="erf"),
     _stock("gelu", "the tanh approximation", form="tanh"),
     _stock("gelu", "the sigmoid approximation", form="sigmoid"),
-    *map(_stock, ("sigmoid", "tanh", "selu", "mish", "hard_tanh")),
+    _stock("sigmoid"),
+    _stock("tanh"),
+    _stock("selu"),
+    _stock("mish"),
+    _stock("hard_tanh"),
     Curve("softsign", lambda x: x / (1 + np.abs(x))),
     Curve("squared relu", lambda x: _stock("relu").apply(x) ** 2),
     Curve("log_sigmoid", lambda x: -_stock("softplus").apply(-x)),
@@ -138,7 +142,8 @@ def _halves(axis: int, gate: int, x: Array) -> tuple[Array, Array]:
 
 
 def _sweep(x: Array, at: int) -> Array:
-    return np.sinh(1.8 * np.roll(noise(x.shape), at).clip(-3, 3))
+    values: Array = np.sinh(1.8 * np.roll(noise(x.shape), at).clip(-3, 3))
+    return values
 
 
 def _formula(curve: Curve, operands: Operands) -> Formula:
@@ -164,7 +169,7 @@ def _fit(seen: Evidence, view: View, operands: Operands, samples: list[Sample]) 
     def candidates() -> Iterator[Curve]:
         yield from _FIXED
         for family, start in _FAMILIES:
-            if error(family(value := _solve(lambda v, f=family: errors(f(v)), start))) < _TOLERANCE:  # type: ignore[misc]
+            if error(family(value := _solve(family, start, errors))) < _TOLERANCE:
                 yield _rounded(family, value, error)
         # A cap that only the large inputs reach.
         if seen.samples:
@@ -179,11 +184,11 @@ def _rounded(family: Callable[[float], Curve], value: float, error: Callable[[Cu
     return family(shortest(value, lambda v: error(family(v)) <= allowed))
 
 
-def _solve(errors: Callable[[float], Array], value: float) -> float:
+def _solve(family: Callable[[float], Curve], value: float, errors: Callable[[Curve], Array]) -> float:
     """Gauss-Newton for one positive parameter."""
     for _ in range(_STEPS):
-        here, step = errors(value), 1e-6 * value
-        slope = (errors(value + step) - here) / step
+        here, step = errors(family(value)), 1e-6 * value
+        slope = (errors(family(value + step)) - here) / step
         change = -float(slope @ here / (slope @ slope))
         if not 1e-12 * value < abs(change) < math.inf:
             break

@@ -41,7 +41,7 @@ def drops(view: View) -> list[Drop]:
     graph, found = view.graph, []
     drawn = {t for node in view.nodes.values() if node.kind == "random" for t in node.outputs}
     drawn |= {t for at in graph.after(drawn, view.positions) for t in graph.nodes[at].outputs} - graph.signals
-    # A spec keeps its mask in a buffer, so that all sides drop the same.
+    # A spec keeps its mask as a weight, so that all sides drop the same.
     buffers = {graph.tape.weights[name] for name in graph.weights_of(view.positions) if _is_mask(view, name)}
     for at in view.of_kind("dropout", "mul", "other", "add", "sub", "div"):
         node = view.nodes[at]
@@ -84,7 +84,7 @@ def _plain_attention(twin: Twin, node: Node) -> Array:
 def _is_mask(view: View, name: str) -> bool:
     value = view.run.weight(name)
     is_whole = any(view.graph.values[tensor].shape == value.shape for tensor in view.inputs)
-    return is_whole and not view.run.own[name].parameter and bool(np.isin(value, (0, 1)).all())
+    return is_whole and np.array_equal(np.unique(value), (0, 1))
 
 
 def _is_scaling(view: View, at: int | None) -> bool:

@@ -272,7 +272,11 @@ def _best(
     """The simplest settings among those that fit these rows about as well as any."""
 
     def error(fit: Fit) -> float:
-        return max(relative(y, fit.apply(x, (1,), weights)) for x, y in rows)
+        worst = 0.0
+        for x, y in reversed(rows):
+            if (worst := max(worst, relative(y, fit.apply(x, (1,), weights)))) > NEAR:
+                break
+        return worst
 
     def with_value(fit: Fit, value: float) -> Fit:
         return replace(fit, epsilon=replace(fit.epsilon, value=value))

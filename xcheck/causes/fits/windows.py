@@ -132,8 +132,11 @@ def _fits(
     part, channels = sliding.part()
     x, y = x[:1, ..., :channels], y[:1, ..., : part.features]
     fills = _fills(view, sliding)
+    # Any stride fits a single output, so the fix should keep the stated one.
+    stated = [np.max(v) for n in view.nodes.values() for key, v in n.args.items() if v and "stride" in key]
+    strides = sorted(part.strides(x.shape[1:-1], y.shape[1:-1]), key=lambda stride: max(stride) not in stated)
     for offset in _offsets(part, x, y, fills):
-        for stride, fill in product(part.strides(x.shape[1:-1], y.shape[1:-1]), fills):
+        for stride, fill in product(strides, fills):
             for border in replace(part, stride=stride).borders(offset, x.shape[1:-1], y.shape[1:-1], *fill):
                 whole = replace(sliding, stride=stride)
                 is_near = _error(replace(part, stride=stride), border, x, y) < NEAR
