@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from string import Template
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -17,26 +17,52 @@ from xcheck.spec.code import Code, Names, call, quote
 from xcheck.spec.draft import Draft, Inexpressible, Writer
 from xcheck.spec.plan import Plan
 from xcheck.spec.weights import draw_weights
-from xcheck.tape.data import Array
+from xcheck.tape.data import Array, Shape
 
-__all__ = ["Inexpressible", "Program", "draw_weights", "wording", "write"]
+__all__ = ["Inexpressible", "Literals", "Program", "draw_weights", "wording", "write"]
 
 _DTYPES = {"float": "float32", "int": "int64", "bool": "bool"}
+_LITERAL = "  # literal"
+
+Literals: TypeAlias = Mapping[str, Mapping[str, Any]]
+"""The layers that are not translated, each with its native arguments."""
 
 
 @dataclass(frozen=True)
 class Program:
+    plan: Plan
+    framework: str
+    literal: Literals
     source: str
     """A module whose `build()` returns the model.
 
-    The model takes the plan's inputs, then the outputs of the `skipped` layers, by position. It returns a
-    tuple of every layer's output, in the plan's order.
+    The model takes `inputs` by position. It returns a tuple of every layer's output, in the plan's order.
     """
     layer_at: Mapping[int, str]
     """The layer that each line constructs or calls. A helper function's lines belong to none."""
     skipped: Mapping[str, str]
     """The layers that the framework cannot express exactly, with the reason."""
     _drafts: Mapping[str, Draft]
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (*self.plan.inputs, *self.skipped)
+
+    def code_of(self, layer: str) -> dict[int, str]:
+        """Its lines by number, without the mark of a literal layer."""
+        rows = self.source.splitlines()
+        numbers = (number for number, owner in self.layer_at.items() if owner == layer)
+        return {number: rows[number - 1].strip().partition(_LITERAL)[0] for number in numbers}
+
+    def unplaced(self, layer: str) -> dict[str, Shape]:
+        """The formula's weights that a literal layer has no place for."""
+        if layer not in self.literal:
+            return {}
+        draft = self._drafts[layer]
+        slots = draft.op.slots(*(value.shape for value in draft.values))
+        marks = {name: np.full(slots[name].shape, at, np.int8) for at, name in enumerate(slots, start=1)}
+        placed = {mark for make in draft.placings.values() for mark in np.unique(make(marks))}
+        return {name: mark.shape for name, mark in marks.items() if mark.flat[0] not in placed}
 
     def place(self, weights: Mapping[str, Array]) -> dict[str, Array]:
         """The model's weights, by its side's names, rearranged from those of `draw_weights`.
@@ -52,13 +78,8 @@ class Program:
         return placed
 
 
-def write(
-    plan: Plan, framework: str, literal: Mapping[str, Mapping[str, Any]], *, every_layer: bool = True
-) -> Program:
-    """`literal` names the layers that are not translated, each with its native arguments.
-
-    Without `every_layer`, the model returns only its last layer's output.
-    """
+def write(plan: Plan, framework: str, literal: Literals, *, every_layer: bool = True) -> Program:
+    """Without `every_layer`, the model returns only its last layer's output."""
     writer, names, images = _writer(framework), Names(), _images(plan)
     variables = {name: names.new(name) for name in (*plan.inputs, *(layer.name for layer in plan.layers))}
     drafts: dict[str, Draft] = {}
@@ -102,7 +123,8 @@ def write(
     }
     lines = list(_expand(template, blocks))
     layer_at = {number: layer for number, (layer, _) in enumerate(lines, start=1) if layer is not None}
-    return Program("".join(f"{text}\n" for _, text in lines), layer_at, skipped, drafts)
+    source = "".join(f"{text}\n" for _, text in lines)
+    return Program(plan, framework, literal, source, layer_at, skipped, drafts)
 
 
 def wording(framework: str, op: Op, *inputs: Value) -> str:
@@ -128,8 +150,7 @@ def _writer(framework: str) -> Writer:
 
 
 def _comment(draft: Draft) -> str:
-    notes = ["literal", *draft.notes] if draft.literal else draft.notes
-    return f"  # {'; '.join(notes)}" if notes else ""
+    return (f"  # {'; '.join(draft.notes)}" if draft.notes else "") + _LITERAL * draft.literal
 
 
 def _expand(

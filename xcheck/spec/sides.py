@@ -2,16 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any
+from functools import cached_property, partial
 
 import numpy as np
 
 from xcheck.case.data import ChannelLayout, Spec
 from xcheck.errors import XcheckError
-from xcheck.frameworks import adapters, is_installed
 from xcheck.ops.base import CHANNEL_AXIS
-from xcheck.spec.plan import Plan
+from xcheck.spec.plan import Layer
 from xcheck.spec.program import Program, draw_weights, write
 from xcheck.tape.data import Array
 from xcheck.tape.protocol import Inputs, Side
@@ -24,59 +22,49 @@ from xcheck.workers.scopes import executed
 @dataclass(frozen=True)
 class Built:
     side: Side
-    program: Program
     inputs: Inputs
     weights: Mapping[str, Array]
 
 
 class Builder:
     def __init__(self, spec: Spec, pool: Pool) -> None:
-        self.spec, self._pool = spec, pool
-        self.weights = draw_weights(spec.plan, spec.seed)
+        self._spec, self._pool = spec, pool
+        self._weights = draw_weights(spec.plan, spec.seed)
 
-    def build(self, framework: str, program: Program) -> Built:
-        filename = file_of(framework)
+    def build(self, program: Program) -> Built:
+        framework, filename = program.framework, file_of(program.framework)
         if framework == "numpy":
             side = open_here(framework, executed(filename, program.source).build)
         else:
             side = self._pool.worker((framework,)).open(framework, (filename, program.source))
-        given = [
-            *(self.spec.inputs[name] for name in self.spec.plan.inputs),
-            *map(self.value, program.skipped),
-        ]
-        return Built(side, program, Inputs(tuple(given)), program.place(self.weights))
+        known = self._spec.inputs if self._spec.inputs.keys() >= set(program.inputs) else self._values
+        return Built(side, Inputs(tuple(known[x] for x in program.inputs)), program.place(self._weights))
 
-    def value(self, name: str) -> Array:
-        """A layer's output by the formulas, for a framework that cannot compute it."""
-        values = dict(self.spec.inputs)
-        for layer in self.spec.plan.layers:
-            if name not in values:
-                values[layer.name] = self.formula(layer.name, tuple(values[x] for x in layer.inputs))
-        return values[name]
-
-    def formula(self, name: str, inputs: tuple[Array, ...]) -> Array:
-        layer = next(layer for layer in self.spec.plan.layers if layer.name == name)
+    def formula(self, layer: Layer, inputs: tuple[Array, ...]) -> Array:
         slots = layer.op.slots(*(x.shape for x in inputs))
         with np.errstate(all="ignore"):
-            return layer.op.apply(inputs, {slot: self.weights[f"{name}.{slot}"] for slot in slots})
+            return layer.op.apply(inputs, {slot: self._weights[f"{layer.name}.{slot}"] for slot in slots})
+
+    @cached_property
+    def _values(self) -> dict[str, Array]:
+        """Every tensor by the formulas, for a program that does not compute all that it reads."""
+        values = dict(self._spec.inputs)
+        for layer in self._spec.plan.layers:
+            values[layer.name] = self.formula(layer, tuple(values[x] for x in layer.inputs))
+        return values
 
     def weight_map(self, reference: Program, port: Program) -> WeightMap:
-        """Found by placing the elements' numbers as the weights themselves are placed."""
-        starts = np.cumsum([1, *(value.size for value in self.weights.values())])
-        numbers = {
-            name: np.arange(start, start + value.size).reshape(value.shape)
-            for (name, value), start in zip(self.weights.items(), starts, strict=False)
-        }
+        """Found by placing the elements' numbers as the weights themselves are placed. Zero is no element."""
+        numbers, count = {}, 1
+        for name, value in self._weights.items():
+            numbers[name] = np.arange(count, count := count + value.size).reshape(value.shape)
         theirs, ours = reference.place(numbers), port.place(numbers)
-        owner, place = np.full(starts[-1], -1, np.int32), np.zeros(starts[-1], np.int32)
-        for at, held in enumerate(
-            value.reshape(-1).astype(np.int64, copy=False) for value in theirs.values()
-        ):
+        owner, place = np.full(count, -1, np.int32), np.zeros(count, np.int32)
+        for at, held in enumerate(map(np.ravel, theirs.values())):
             owner[held], place[held] = at, np.arange(held.size)
         owner[0] = -1
         names, moves = list(theirs), []
-        for name, value in ours.items():
-            held = value.reshape(-1).astype(np.int64, copy=False)
+        for name, held in zip(ours, map(np.ravel, ours.values()), strict=True):
             parts = {names[at]: np.flatnonzero(owner[held] == at) for at in np.unique(owner[held]) if at >= 0}
             pieces = [Piece(name, source, there, place[held[there]]) for source, there in parts.items()]
             moves.append(Move([name], list(parts), partial(list, pieces)))
@@ -90,7 +78,7 @@ def open_reference(spec: Spec, pool: Pool, reference: str) -> tuple[Built, Chann
         name, reason = next(iter(program.skipped.items()))
         raise XcheckError(f"{reference} cannot express layer {name}: {reason}")
     layout: ChannelLayout = "channels_first" if CHANNEL_AXIS[spec.plan.convention] == 1 else "channels_last"
-    return Builder(spec, pool).build(reference, program), layout
+    return Builder(spec, pool).build(program), layout
 
 
 def file_of(framework: str) -> str:
