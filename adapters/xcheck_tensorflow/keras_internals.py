@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
+from inspect import signature
 from types import FrameType
 from typing import Any
 from weakref import finalize
@@ -81,6 +82,7 @@ def _noting_instances(cls: Any, skip: Callable[[], bool] = bool) -> Iterator[Non
             _noted[id(self)] = calling_lines()
             finalize(self, _noted.pop, id(self), None)
 
+    vars(init)["__signature__"] = signature(real)  # Keras reads it for layers without their own `__init__`.
     cls.__init__ = init
     try:
         yield

@@ -109,6 +109,7 @@ class Reporter:
             phase="gradient" if outcome.is_gradient else "forward",
             tensor=ours.tensor,
             lines=ours.lines,
+            node=ours.node,
             cause=cause,
             confirmed=diagnosis.confirmed,
             fix=diagnosis.fix,

@@ -78,6 +78,8 @@ def judge(trials: Trials, probes: list[Probe] | None = None) -> Outcome:
                     return _with_peak(outcome, dict(zip(probes, twins, strict=True)))
                 worst = max(worst, outcome.error)
         if not is_gradient and (gap := relative(recorded, narrow.output)) > ROUNDING_CREDIT:
+            if distance(recorded, narrow.output) <= FAULT_SCORE * _sensitivity(trials, twins[0][0]):
+                continue  # The result cancels to nothing. If that matters, the model's output shows it.
             own = [
                 relative(_part(twin, OUTPUT), got)
                 for twin, got in zip(twins[0], (recorded, narrow.output), strict=True)
@@ -150,6 +152,15 @@ def _score(trials: Trials, probe: Probe, name: str, theirs: Result, ours: Result
         noise = max(noise, min(_roughness(trials, probe, name), FAINT * size))
     state: Literal["agrees", "differs"] = "differs" if gap > FAULT_SCORE * noise else "agrees"
     return Outcome(state, name, probe, ratio(gap, size), ratio(noise, size))
+
+
+def _sensitivity(trials: Trials, twin: Result) -> float:
+    """How far the reference's twin moves when its input does by a few float32 units."""
+    draw = np.random.default_rng(2).uniform
+    inputs = [x * (1 + 2.0**-22 * draw(-1, 1, x.shape)) for x in trials.inputs(REAL)]
+    [(moved, _)] = trials.run_on([(Request(), inputs)])
+    gap = distance(_part(twin, OUTPUT), moved.output) if moved.output is not None else 0.0
+    return gap if gap < FAINT * max(map(norm, inputs), default=0.0) else 0.0
 
 
 def _roughness(trials: Trials, probe: Probe, name: str) -> float:

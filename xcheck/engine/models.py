@@ -58,6 +58,9 @@ class Comparison:
         )
         for run in (self.reference, self.port):
             self._check_set_up(run)
+        if not options.copy and not self.port.graph.tape.failure:
+            # Now, before the tapes are read into memory: an optimising runtime needs much of its own.
+            both(self.reference.untouched, self.port.untouched, at_once=options.is_remote)
         self.outputs = edges.output_names(self.reference, self.port, self.tally)
         self.rules = Rules(options.pinned, by_value=not options.copy)
         self._pair({})

@@ -18,6 +18,7 @@ class Place:
     lines: tuple[str, ...]
     ops: str
     """The arithmetic of the region, in the framework's words."""
+    node: str | None = None
 
 
 def place_of(
@@ -47,7 +48,8 @@ def place_of(
     ]
     names = [graph.nodes[at].op for at in computing or moving]
     ops = ", ".join(names if len(names) <= 6 else [*names[:3], "...", *names[-2:]]) or "nothing"
-    return Place(first.path or first.op, tuple(dict.fromkeys([*lines, *first.lines[1:2]]))[:_MOST_LINES], ops)
+    shown = tuple(dict.fromkeys([*lines, *first.lines[1:2]]))[:_MOST_LINES]
+    return Place(first.path or first.op, shown, ops, None if first.lines else first.args.get("name"))
 
 
 def _is_idle(graph: Graph, at: int) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from xcheck.engine.graph import Graph
@@ -33,7 +33,11 @@ class Run:
     def of(cls, name: str, side: Side, inputs: Inputs, given: Mapping[str, Array], is_remote: bool) -> "Run":
         graph = Graph(side.record(inputs, given))
         # Asked after the recording, which builds a lazy model.
-        return cls(name, side, side.about(), side.weights(), inputs, given, graph, is_remote)
+        own = side.weights()
+        for weight, tensor in graph.tape.weights.items():
+            if weight not in given:  # The tape has the same values; one copy is enough.
+                own[weight] = replace(own[weight], value=graph.values[tensor])
+        return cls(name, side, side.about(), own, inputs, given, graph, is_remote)
 
     def with_weights(self, given: Mapping[str, Array]) -> "Run":
         """Record again; this run can no longer be replayed."""

@@ -20,6 +20,8 @@ class Finding:
     tensor: str
     lines: tuple[str, ...] = ()
     """That side's call site, then where the layer was constructed, then the other lines involved."""
+    node: str | None = None
+    """The op's name, in a model file."""
     cause: str | None = None
     confirmed: bool = False
     fix: str | None = None

@@ -77,6 +77,8 @@ def _finding(text: Text, report: Report, number: int, finding: Finding) -> None:
     for place in places:
         _add(text, f"   {place:<{width}}   ", "cyan", end="")
         _add(text, finding.code.get(place, ""))
+    if finding.node:
+        _add(text, f"   node {finding.node}", "cyan")
     if not finding.reference_lines and finding.reference_tensor not in (None, finding.tensor):
         _add(text, f"   against the reference's {finding.reference_tensor}")
     for row in (finding.summary, _figures(finding), finding.where, finding.referee, _places(finding)):

@@ -1,5 +1,6 @@
 """A worker process: `python -m xcheck.workers.serve DESCRIPTOR FOLDER [FRAMEWORK...]`."""
 
+import ctypes
 import gc
 import os
 import shutil
@@ -20,6 +21,8 @@ from xcheck.tape.protocol import Inputs, Side
 from xcheck.workers.channel import Channel
 from xcheck.workers.opening import blaming, inputs_of, side_of
 from xcheck.workers.scopes import Scope, executed
+
+_LIBC = ctypes.CDLL(None)
 
 
 class Host:
@@ -103,6 +106,8 @@ def main() -> None:
             channel.send((None, error))
         except Exception:
             channel.send((None, XcheckError(f"internal error in a worker\n{traceback.format_exc()}")))
+        if args[1:2] != ("replay",) and hasattr(_LIBC, "malloc_trim"):
+            _LIBC.malloc_trim(0)  # Loading and optimising a model frees several times its size.
 
 
 if __name__ == "__main__":
