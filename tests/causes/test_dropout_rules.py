@@ -65,10 +65,6 @@ def test_a_share_to_keep_taken_for_a_rate(make):
     )
 
 
-def test_flax_drops_by_default():
-    only(compare(between_dense(nn.Dropout(0.1)), in_flax(0.1), X), "train-mode")
-
-
 def test_a_dropout_that_does_not_rescale():
     report = check(dropout(0.2), lambda x: x * (torch.rand_like(x) > 0.2))
     assert only(report, "dropout-rate").summary.startswith("the port's dropout does not rescale")

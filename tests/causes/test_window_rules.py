@@ -7,7 +7,7 @@ import pytest
 import torch.nn.functional as F
 from torch import nn
 
-from rule_checks import Net, assert_unexplained, between_convs, compare, confirmed, normal, only, source
+from rule_checks import Net, between_convs, compare, confirmed, normal, only, source
 
 X = normal(2, 3, 8, 8)
 layers = keras.layers
@@ -67,6 +67,11 @@ def test_padding(reference, port, theirs, ours):
 def test_a_transposed_convolution_cropped_at_the_other_end(groups):
     report = check(deconv(padding=1, output_padding=1, groups=groups), deconv(slice(-1), groups=groups))
     assert "output_padding=1" in only(report, "padding").fix
+
+
+def test_a_crop_at_the_other_end():
+    finding = only(check(deconv(slice(1, None)), deconv(slice(-1))), "padding")
+    assert finding.fix == "crop by 1 before and 0 after"
 
 
 def test_a_single_output_keeps_its_stride():
@@ -131,10 +136,13 @@ def test_against_flax(reference, port, cause):
         (nn.MaxPool2d(2), nn.MaxPool2d(3, 2, 1)),
         (nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(3, 2, 1)),
         (nn.AvgPool2d(2), lambda x: x[..., ::2, ::2]),
+        (lambda x: x[..., 1:], lambda x: x[..., :-1]),
     ],
 )
-def test_another_window_has_no_cause(reference, port):
-    assert_unexplained(check(reference, port))
+def test_another_window_is_no_other_border(reference, port):
+    report = check(reference, port)
+    assert report.verdict == "diverged"
+    assert set(confirmed(report)) <= {"stride"}
 
 
 def test_the_divisor():

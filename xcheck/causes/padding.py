@@ -35,17 +35,18 @@ def other_border(seen: Evidence) -> Diagnosis | None:
     is_filled_apart = not _is_divisor(found) and _fills_differ(seen, found)
     if theirs == ours and not is_filled_apart:
         return None
+    verb, what = ("crop", " the full result") if found.sliding.is_transposed else ("pad", "")
+    if found.sliding.is_bare and max(map(max, (*theirs, *ours))) <= 0:
+        verb, (theirs, ours) = "crop", (tuple((-a, -b) for a, b in pads) for pads in (theirs, ours))
     said = [
         " ".join([*([_amounts(pads)] * (theirs != ours)), *([f"with {_fill(border)}"] * is_filled_apart)])
         for pads, border in zip((theirs, ours), found.borders, strict=True)
     ]
-    is_cropped = found.sliding.is_transposed
-    verb = "crops the full result" if is_cropped else "pads"
-    words = f"{_amounts(theirs)}{'' if is_cropped else f' with {_fill(found.borders[0])}'}"
+    words = f"{verb}{what} {_amounts(theirs)}{f' with {_fill(found.borders[0])}' * (verb == 'pad')}"
     nodes = seen.port.of_kind("pad") or seen.port.of_kind("conv", "pool")
     return Diagnosis(
-        summary=f"the port {verb} {said[1]}, and the reference {said[0]}",
-        fix=_code(seen, found) or f"{'crop the full result' if is_cropped else 'pad'} {words}",
+        summary=f"the port {verb}s{what} {said[1]}, and the reference {said[0]}",
+        fix=_code(seen, found) or words,
         fixed_error=found.fixed_error(seen),
         node=nodes[0] if nodes else None,
     )

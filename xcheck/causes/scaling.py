@@ -34,8 +34,6 @@ class _Line:
             yield _Line(scale.reshape(along), offset.reshape(along))
 
     def __str__(self) -> str:
-        if not self.scale.all():
-            return f"x * {_listed(self.scale)} + {_listed(self.offset)}"
         mean, std = -self.offset / self.scale, 1 / self.scale
         shifted = "x" if not mean.any() else f"(x {_signed(-mean)})"
         forms = [
@@ -122,7 +120,7 @@ def _line(view: View, start: int, end: int) -> _Line:
     zero, one, y = (Twin(view, {start: v}).read(end)[0] for v in (np.zeros_like(x), np.ones_like(x), x))
     line = _Line(_varying(one - zero), _varying(zero))
     is_line = is_close(y, arranged(x, places(view, end, start), y.shape) * line.scale + line.offset)
-    if not is_line or (line.scale + line.offset).squeeze().ndim > 1:
+    if not is_line or not line.scale.all() or (line.scale + line.offset).squeeze().ndim > 1:
         raise Unfit
     return line
 

@@ -149,14 +149,16 @@ def slidings(seen: Evidence, start: Shape, end: Shape) -> Iterator[Sliding]:
 
 
 def _is_padding(seen: Evidence) -> bool:
-    """A mere slice or shift is a border only next to a window."""
+    """A mere slice or shift is a border only next to a window of more than one element."""
 
     def is_by_window(view: View) -> bool:
         around = [
             *neighbours(view.graph, view.inputs[0], forward=False),
             *neighbours(view.graph, view.result, forward=True),
         ]
-        return any(view.graph.nodes[at].kind in ("conv", "pool") for at in around)
+        kernels = (k for at in around for k in seen.pair.uses[view.index].kernels_at.get(at, ()))
+        is_pooled = any(view.graph.nodes[at].kind == "pool" for at in around)
+        return is_pooled or any(len(kernel.shape) > 2 for kernel in kernels)
 
     if any(view.of_kind("add", "mul", "div") for view in seen.sides):
         return False
