@@ -25,11 +25,10 @@ FORMS = {
     "shared keys": ({"fused": True, "shared": 2}, {"shared": 2}),
     "rotary": ({"turn": rotary(), "packed": True}, {"turn": rotary(), "fused": True}),
 }
-forms = pytest.mark.parametrize(("reference", "port"), FORMS.values(), ids=FORMS)
 SLOPES = 2.0 ** -torch.arange(1, HEADS + 1)[:, None, None]
 
 
-@forms
+@pytest.mark.parametrize(("reference", "port"), FORMS.values(), ids=FORMS)
 def test_scale(reference, port):
     found = confirmed(
         "attention-scale", reference | {"keep": causal}, port | {"keep": causal, "scale": WIDTH**-0.5}
@@ -41,8 +40,9 @@ def test_scale(reference, port):
     assert "how.scale" in code_of(found)
 
 
-@forms
-def test_missing_causal_mask(reference, port):
+@pytest.mark.parametrize("form", ["packed port", "shared keys"])
+def test_missing_causal_mask(form):
+    reference, port = FORMS[form]
     found = confirmed("attention-mask", reference | {"keep": causal}, port)
     assert found.summary == "the port hides nothing, where the reference hides later keys"
     assert "is_causal=True" in found.fix

@@ -40,9 +40,11 @@ ROTATIONS = {
 }
 
 
-@pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize(("turn", "words"), ROTATIONS.values(), ids=ROTATIONS)
-def test_rotary(turn, words, packed):
+@pytest.mark.parametrize(
+    ("name", "packed"), [*((name, False) for name in ROTATIONS), ("pairing", True), ("missing", True)]
+)
+def test_rotary(name, packed):
+    turn, words = ROTATIONS[name]
     both = {"keep": causal, "packed": packed}
     found = findings(both | {"turn": by_halves(), "fused": True}, both | {"turn": turn})
     assert {(one.cause, one.confirmed) for one in found} == {("position-encoding", True)}

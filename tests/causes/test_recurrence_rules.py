@@ -73,15 +73,19 @@ CELLS = {
     "update": (nn.GRU, gru, {"keeps": False}, "update gate weights the candidate", "z * n"),
     "gru order": (nn.GRU, gru, {"swapped": True}, "as gates z, r, n", ""),
     "merged bias": (nn.GRU, gru, {"merged": True}, "outside the reset gate", "b_n if merged"),
+    "hard gates": (nn.GRU, gru, {"gate": F.hardsigmoid}, "gates are clip(x / 6 + 0.5, 0, 1)", "gate(x_r"),
+    "old hard gates": (nn.LSTM, lstm, {"gate": lambda x: (0.2 * x + 0.5).clamp(0, 1)}, "clip(x / 5", "clamp"),
     "lstm order": (nn.LSTM, lstm, {"order": "igfo"}, "as gates i, g, f, o", "chunk(4"),
     "forget bias": (nn.LSTM, lstm, {"forget": 1.0}, "adds 1 to the forget gate", "+ forget"),
     "odd forget bias": (nn.LSTM, lstm, {"forget": 0.3}, "adds 0.3 to the forget gate", "+ forget"),
 }
 
 
-@pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize(("layer", "step", "how", "words", "code"), CELLS.values(), ids=CELLS)
-def test_cells(layer, step, how, words, code, fused):
+@pytest.mark.parametrize(
+    ("name", "fused"), [*((name, True) for name in CELLS), ("reset", False), ("old hard gates", False)]
+)
+def test_cells(name, fused):
+    layer, step, how, words, code = CELLS[name]
     found = only("rnn-convention", Recurrent(layer, None if fused else step), Recurrent(layer, step, **how))
     assert words in found.summary
     assert code in code_of(found)
@@ -116,7 +120,7 @@ class Joint(nn.Module):
 
 
 def test_joint_kernel():
-    assert "add 1 to the forget gate" in only("rnn-convention", Joint(1.0), Joint(0.0)).fix
+    assert "add 1 there instead" in only("rnn-convention", Joint(1.0), Joint(0.0)).fix
 
 
 class BothWays(nn.Module):

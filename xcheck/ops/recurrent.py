@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from xcheck.ops.activations import Activation
 from xcheck.ops.base import Convention, Op, Settings, Slot, Value, bias_slot, kernel_slot
 from xcheck.ops.checks import at_least, has_rank, one_float, or_default
 from xcheck.ops.linear import project
@@ -17,6 +18,8 @@ class Recurrent(Op):
     """The slots hold their gates side by side on the last axis, in the order of `GATES`."""
 
     features: int
+    ramp: float | None = None
+    """The gates are hard sigmoids with this slope, as in old Keras models. No case can ask for it."""
     GATES: ClassVar[str]
 
     def shape(self, *inputs: Shape) -> Shape:
@@ -29,6 +32,11 @@ class Recurrent(Op):
             "recurrent_kernel": kernel_slot(self.features, gates, fan_in=self.features),
             "bias": bias_slot(gates),
         }
+
+    def gate(self, x: Array) -> Array:
+        if self.ramp is None:
+            return sigmoid(x)
+        return Activation(function="hard_sigmoid", ramp=self.ramp).apply((x,), {})
 
     def reorder(self, weight: Array, gates: str) -> Array:
         """A slot's value with its gates in another order, or only some of them."""
@@ -48,8 +56,8 @@ class LSTM(Recurrent):
         steps = []
         for x in projected.swapaxes(0, 1):
             i, f, g, o = np.split(x + h @ weights["recurrent_kernel"], 4, axis=-1)
-            c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
-            h = sigmoid(o) * np.tanh(c)
+            c = self.gate(f) * c + self.gate(i) * np.tanh(g)
+            h = self.gate(o) * np.tanh(c)
             steps.append(h)
         return np.stack(steps, axis=1)
 
@@ -76,7 +84,7 @@ class GRU(Recurrent):
         steps = []
         for x in projected.swapaxes(0, 1):
             x_r, x_z, x_n = np.split(x, 3, axis=-1)
-            r, z = sigmoid(x_r + h @ u_r + b_r), sigmoid(x_z + h @ u_z + b_z)
+            r, z = self.gate(x_r + h @ u_r + b_r), self.gate(x_z + h @ u_z + b_z)
             n = np.tanh(x_n + (r * (h @ u_n + b_n) if self.reset_after else (r * h) @ u_n + b_n))
             h = z * h + (1 - z) * n
             steps.append(h)

@@ -12,6 +12,7 @@ from xcheck.tape.data import Array
 
 RECORDED = 1e-5
 """How close a float32 recording of a recurrence is to its formula."""
+_RAMPS = (None, 0.2, 1 / 6)
 _SAMPLED_UNITS = 8
 
 
@@ -60,15 +61,17 @@ class Convention:
             named["bias"][gates.index("f")] += self.forget_bias
         flat = {name: array.reshape(*array.shape[:-2], -1) for name, array in named.items()}
         if gates == LSTM.GATES:
-            return LSTM(features=units).apply((x,), flat)
+            return LSTM(features=units, ramp=self.ramp).apply((x,), flat)
         is_kept = self.recurrent_bias == "kept"
-        return GRU(features=units, reset_after=self.reset_after, recurrent_bias=is_kept).apply((x,), flat)
+        return GRU(
+            features=units, ramp=self.ramp, reset_after=self.reset_after, recurrent_bias=is_kept
+        ).apply((x,), flat)
 
 
 def conventions(gates: str, offsets: Iterable[float] = (), *, reordered: bool = True) -> Iterator[Convention]:
     """The stock one first. `offsets` are guesses for a forget bias."""
     orders = map("".join, permutations(gates)) if reordered else [gates]
-    for order, ramp in product(orders, (None,)):
+    for order, ramp in product(orders, _RAMPS):
         if gates == LSTM.GATES:
             for offset in dict.fromkeys((0.0, 1.0, *offsets)):
                 yield Convention(order, ramp, offset)

@@ -159,7 +159,8 @@ def reversed_otherwise(seen: Evidence) -> Diagnosis | None:
     view, graph = seen.port, seen.port.graph
     if not (layers := layers_of(seen.pair.uses[1])):
         return None
-    sources = [graph.producer[t] for t in map(graph.root, view.inputs) if t in graph.producer]
+    computed = {t for at in graph.live if graph.computes(at) for t in graph.nodes[at].outputs}
+    sources = [graph.producer[t] for t in graph.cone(view.inputs, computed).edge]
     before = _touched(seen, [*view.positions, *sources])
     values = np.sort(graph.values[view.result], axis=None)
     after = [
@@ -210,8 +211,8 @@ def _words(name: str, wanted: Convention, actual: Convention, framework: str) ->
             return (
                 f"the port adds {actual.forget_bias:g} to the forget gate at each step, "
                 f"and the reference {wanted.forget_bias:g}",
-                f"add {wanted.forget_bias - actual.forget_bias:g} to the forget gate's bias, "
-                "in the code or in the converter",
+                f"add {wanted.forget_bias:g} there instead, or add "
+                f"{wanted.forget_bias - actual.forget_bias:g} to that gate's bias in the converter",
             )
         case "reset_after":
             ours, theirs = ("after", "before") if actual.reset_after else ("before", "after")
@@ -236,7 +237,13 @@ def _words(name: str, wanted: Convention, actual: Convention, framework: str) ->
     }
     ours, theirs = uses[actual.recurrent_bias], uses[wanted.recurrent_bias]
     summary = f"the recurrent bias differs: the port {ours}, and the reference {theirs}"
-    return summary, f"write the cell so that it {theirs}"
+    fixes = {
+        "kept": "add the recurrent bias to the recurrent product, inside a GRU's reset gate"
+        + "; nnx.GRUCell has none, so give it a dense_h with a bias" * (framework == "jax"),
+        "merged": "add the recurrent bias to the input's bias instead",
+        "dropped": "leave the recurrent bias out",
+    }
+    return summary, fixes[wanted.recurrent_bias]
 
 
 def _node(graph: Graph, step: tuple[int, ...], name: str) -> int:
