@@ -56,7 +56,7 @@ class Matcher:
         self._tables = {size: np.array(rows).T for size, rows in by_size.items()}
 
     def match(self, values: Mapping[int, Array], ours: Container[int], theirs: Container[int]) -> list[Link]:
-        """Pair each of the port's `values` with the closest tensor; `ours` and `theirs` are linked already."""
+        """Pair the port's `values` with the closest tensors; `ours` and `theirs` are linked already."""
         options = [
             (*option, tensor, found)
             for tensor in _linkable(self.port, values)
@@ -86,7 +86,8 @@ class Matcher:
     def can_match(self, tensor: int) -> bool:
         if tensor in self._prints or tensor not in self.values:
             return tensor in self._prints
-        return not _is_masked(float(self.values[tensor].min()), float(self.values[tensor].max()))
+        value = self.values[tensor]
+        return value.size > 0 and not _is_masked(float(value.min()), float(value.max()))
 
     def _allowed(self, size: int) -> float:
         """A handful of numbers can be close by chance."""
@@ -142,13 +143,10 @@ def _linkable(graph: Graph, values: Mapping[int, Array]) -> Iterable[int]:
     """
 
     def is_repeated(tensor: int) -> bool:
-        current = tensor
-        while len(readers := graph.readers.get(current, ())) == 1 and current not in graph.ends:
-            outputs = graph.nodes[readers[0]].outputs
-            if not outputs or outputs[0] not in values or not _identical(values[tensor], values[outputs[0]]):
+        for later in graph.successors(tensor):
+            if later not in values or not _identical(values[tensor], values[later]):
                 break
-            current = outputs[0]
-            if graph.viewed(current) is None:
+            if graph.viewed(later) is None:
                 return True
         return False
 

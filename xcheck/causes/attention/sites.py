@@ -51,8 +51,10 @@ def _written(view: View, node: int, logits: int) -> Site:
     graph = view.graph
     steps = steps_to(graph, logits)
     source = graph.producer.get(activations(graph, steps[-1])[0] if steps else logits)
-    tail, reached = [], {logits}
-    for at in graph.after([logits], view.positions)[:_LONGEST_TAIL]:
+    # Under `vmap`, the maximum is taken of the logits before they are transposed.
+    root = graph.root(logits, view.inputs)
+    tail, reached = [], {root}
+    for at in graph.after([root], view.positions)[:_LONGEST_TAIL]:
         if graph.nodes[at].kind != "matmul" and reached.issuperset(activations(graph, at)):
             tail.append(at)
             reached.update(graph.nodes[at].outputs)

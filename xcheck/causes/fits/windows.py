@@ -93,6 +93,22 @@ def fit_windows(seen: Evidence) -> Windows | None:
     return None
 
 
+def fit_strides(seen: Evidence) -> tuple[Frame, Sliding, Border, Sliding] | None:
+    """The reference's window and border, and the port's window, if that has another stride."""
+    if not has_only(seen, _KINDS) or len(seen.inputs) != 1 or seen.once(fit_windows):
+        return None
+    tried = [(f, s) for f in frames(seen) for s in slidings(seen, *images(seen, f)) if s.stride is None]
+    sample = seen.ask(noise(seen.inputs[0].shape)) if tried else None
+    if sample is None or seen.real is None:
+        return None
+    for frame, sliding in tried:
+        for theirs, border in _fits(seen, seen.reference, sample, frame, sliding):
+            for order in dict.fromkeys([frame.order, *_orders(len(frame.shape))]):
+                for ours, _ in _fits(seen, seen.port, sample, replace(frame, order=order), sliding):
+                    return (frame, theirs, border, ours) if ours.stride != theirs.stride else None
+    return None
+
+
 def frames(seen: Evidence, *, in_any_order: bool = False) -> Iterator[Frame]:
     """The input as the reference's first window reads it, with the channels at either end."""
     view, output = seen.reference, recorded(seen.reference)
