@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 from xcheck.case.data import Spec
 from xcheck.causes.failures import RAISES
 from xcheck.engine.edges import checked
-from xcheck.engine.findings import Tally
+from xcheck.engine.tally import Tally
 from xcheck.engine.verdict import rounding_of
 from xcheck.errors import Raised
 from xcheck.report.building import build, side_report
@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from xcheck.checks import Wishes
 
 T = TypeVar("T")
+
+_SHORT_FIX = 3
+"""Lines. A layer that is written out at greater length hides the change, which its cause can name."""
 
 
 @dataclass(frozen=True)
@@ -133,16 +136,18 @@ def _in_specs_terms(findings: Sequence[Finding], programs: dict[str, Program]) -
 
     def worded(finding: Finding) -> Finding:
         name, side = finding.tensor, finding.side
-        written, wanted = programs[side].code_of(name), list(translated[side].code_of(name).values())
+        written = programs[side].code_of(name)
+        wanted = [code for _, code in sorted(translated[side].code_of(name).items())]
         changed = [code for code in wanted if code not in written.values()]
         numbers = sorted(written, key=lambda number: written[number] in wanted)
         theirs = () if side == reference.framework else reference.code_of(name)
+        is_better = changed and (finding.fix is None or len(changed) <= _SHORT_FIX)
         return replace(
             finding,
             lines=(plan.layers[order[name]].line, *(f"{file_of(side)}:{n}" for n in numbers)),
             reference_tensor=name,
             reference_lines=tuple(f"{file_of(reference.framework)}:{n}" for n in theirs),
-            fix="\n".join(changed) if changed and name not in translated[side].skipped else finding.fix,
+            fix="\n".join(changed) if is_better and name not in translated[side].skipped else finding.fix,
         )
 
     return [worded(finding) for finding in sorted(findings, key=lambda finding: order[finding.tensor])]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from xcheck.causes.weights import MISSING
-from xcheck.engine.findings import Tally
+from xcheck.engine.tally import Tally
 from xcheck.engine.layout import Layout
 from xcheck.engine.links import Link
 from xcheck.engine.measure import FAINT, relative
@@ -14,7 +14,8 @@ from xcheck.engine.runs import Run
 from xcheck.engine.segments import Cutter, Segment
 from xcheck.engine.settling import Judged
 from xcheck.engine.trials import Request, Trials
-from xcheck.engine.verdict import listed, tell
+from xcheck.engine.tally import listed
+from xcheck.engine.verdict import tell
 from xcheck.errors import Raised
 from xcheck.report.data import Finding
 from xcheck.spec.plan import Layer
@@ -78,7 +79,10 @@ def compare(builder: Builder, reference: Recorded, port: Recorded) -> Tally:
             at = {f"{file_of(finding.side)}:{line}": name for line, name in side.program.layer_at.items()}
             return replace(finding, tensor=next((at[x] for x in finding.lines if x in at), links[-1].name))
         layer = layers[segment.output.name]
-        if finding.phase == "forward" and reference.run.name != "numpy":
+        shape, planned = port.run.graph.values[segment.output.port].shape, plan.values[layer.name].shape
+        if shape != planned:
+            finding = replace(finding, where=f"its shape is {list(shape)}, and the spec's is {list(planned)}")
+        elif finding.phase == "forward" and reference.run.name != "numpy":
             finding = replace(finding, referee=_referee(builder, reference, layer, Trials(pair, segment)))
         return replace(finding, tensor=layer.name)
 

@@ -49,9 +49,11 @@ class Program:
         return (*self.plan.inputs, *self.skipped)
 
     def code_of(self, layer: str) -> dict[int, str]:
-        """Its lines by number, without the mark of a literal layer."""
-        rows = self.source.splitlines()
-        numbers = (number for number, owner in self.layer_at.items() if owner == layer)
+        """Its lines by number, without the mark of a literal layer. The namesake's leads, else the last."""
+        rows, draft = self.source.splitlines(), self._drafts.get(layer)
+        numbers = [number for number, owner in self.layer_at.items() if owner == layer]
+        main = next((n for n in numbers if draft and f"{draft.callee}(" in rows[n - 1]), numbers[-1])
+        numbers.sort(key=lambda number: number != main)
         return {number: rows[number - 1].strip().partition(_LITERAL)[0] for number in numbers}
 
     def unplaced(self, layer: str) -> dict[str, Shape]:

@@ -65,7 +65,11 @@ def norm(d: Draft, op: Norm) -> str:
     )
     if family is None or not fits:
         return written.norm(d, op)
-    sizes = tuple(d.shape[axis] for axis in op.weight_axes)
+    sizes, groups = tuple(d.shape[axis] for axis in op.weight_axes), op.groups
+    is_permuted = op.weight_axes != (1,) and not d.brief
+    if family == "instance_norm" and d.shape[0] == 1 and d.rank > 3 and is_permuted and not d.literal:
+        d.note("a group norm: for one channels-last image, PyTorch's instance norm gives a wrong gradient")
+        family, groups = "group_norm", sizes[0]
     eps, rank = d.given("eps", op.eps), max(d.rank - 2, 1)
     switch = "elementwise_affine" if on_last else "affine"
     options: dict[str, Any] = {switch: d.given("affine", op.scale, family != "instance_norm")}
@@ -75,7 +79,7 @@ def norm(d: Draft, op: Norm) -> str:
         if op.centred:
             name, options["bias"] = "LayerNorm", unless(op.bias or not op.scale, True)
     elif family == "group_norm":
-        name, size = "GroupNorm", {"num_groups": op.groups, "num_channels": sizes[0]}
+        name, size = "GroupNorm", {"num_groups": groups, "num_channels": sizes[0]}
     elif family == "instance_norm":
         name = f"InstanceNorm{rank}d"
     else:
