@@ -24,3 +24,7 @@ class Raised(XcheckError):
             file, _, line = place.rpartition(":")
             rows.append(f"  {place}   {linecache.getline(file, int(line)).strip()}")
         return "\n".join(rows)
+
+
+class RuleWarning(RuntimeWarning):
+    """A cause's rule raised. That is a bug in xcheck; it can cost a finding its cause, and nothing else."""

@@ -3,8 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from ports import code_of, compare, compare_code, net, normal, only
 from torch import nn
+
+from ports import code_of, compare, compare_code, net, normal, only
 
 
 def mlp():
@@ -219,3 +220,29 @@ def test_integer_outputs():
         compare(lambda x: torch.argmax(x, 1), lambda x: torch.argmin(x, 1), normal(6, 8)).verdict
         == "diverged"
     )
+
+
+def test_faults_back_to_back():
+    def model(pads, eps):
+        norm = nn.BatchNorm2d(4, eps)
+        norm.running_var.copy_(torch.tensor([1e-3, 2e-3, 3e-3, 4e-3]))
+        return nn.Sequential(
+            nn.ZeroPad2d(pads), nn.Conv2d(3, 4, 3, 2), norm, nn.ReLU(), nn.Conv2d(4, 2, 1)
+        ).eval()
+
+    report = compare(model((0, 1, 0, 1), 1e-3), model((1, 0, 1, 0), 1e-5), normal(2, 3, 8, 8))
+    assert [finding.cause for finding in report.findings] == ["padding", "norm-epsilon"]
+
+
+def test_a_gradient_that_cancels_within_a_faulty_formula_is_no_second_finding():
+    def reference(x):
+        mean = x.mean(-1, keepdim=True)
+        variance = (x - mean.detach()).square().mean(-1, keepdim=True)
+        return x * torch.rsqrt(variance + 1e-3) - mean * torch.rsqrt(variance + 1e-3)
+
+    def port(x):
+        centred = x - x.mean(-1, keepdim=True)
+        return centred / (torch.sqrt((centred * centred).mean(-1, keepdim=True)) + 1e-3)
+
+    finding = only(compare(reference, port, normal(8, 16)))
+    assert (finding.phase, finding.cause) == ("forward", "norm-epsilon")

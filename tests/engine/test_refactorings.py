@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from ports import assert_clean, compare, compare_code, normal
 from torch import nn
+
+from ports import assert_clean, compare, compare_code, normal
 
 
 def parts():

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from ports import assert_clean, compare, net, normal
 from torch import nn
 
 import xcheck
+from ports import assert_clean, compare, net, normal
 
 
 def model():

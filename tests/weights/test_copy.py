@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from flax import linen, nnx
-from ports import assert_clean, compare, net, normal, only
 from safetensors.torch import load_file
 from torch import nn
 
 import xcheck
+from ports import assert_clean, compare, net, normal, only
 
 X = normal(2, 5, 8)
 
@@ -105,8 +105,13 @@ def test_gates_and_double_biases_against_keras(kind, order):
 
 def test_gates_against_flax():
     assert_clean(compare(recurrent(nn.LSTM), nnx.RNN(nnx.OptimizedLSTMCell(8, 6, rngs=nnx.Rngs(0))), X))
-    module = linen.RNN(linen.GRUCell(6))
-    assert_clean(compare((module, module.init(nnx.Rngs(0)(), X)), recurrent(nn.GRU), X))
+    for cell, layer in (
+        (linen.GRUCell, nn.GRU),
+        (linen.OptimizedLSTMCell, nn.LSTM),
+        (linen.LSTMCell, nn.LSTM),
+    ):
+        module = linen.RNN(cell(6))
+        assert_clean(compare((module, module.init(nnx.Rngs(0)(), X)), recurrent(layer), X))
 
 
 def test_a_bias_that_one_side_lacks_is_found_even_if_it_is_zero():
@@ -138,3 +143,43 @@ def test_the_map_is_shown_and_exported(tmp_path):
     assert report.weight_map == {"weight": "d.kernel.transpose(1, 0)", "bias": "d.bias"}
     port.load_state_dict(load_file(tmp_path / "port.safetensors"))
     np.testing.assert_allclose(port(torch.tensor(X)).detach(), reference(X), atol=1e-6)
+
+
+def test_a_kernel_on_joined_inputs_against_one_on_each():
+    joined = net(lambda m, x, y: m.fc(torch.cat([x, y], -1)).tanh(), fc=nn.Linear(11, 6))
+    apart = net(lambda m, x, y: (m.a(x) + m.b(y)).tanh(), a=nn.Linear(8, 6), b=nn.Linear(3, 6, bias=False))
+    assert_clean(compare(joined, apart, X, normal(2, 5, 3)))
+    assert_clean(compare(apart, joined, X, normal(2, 5, 3)))
+
+
+def test_a_cell_with_one_kernel_and_its_own_gate_order():
+    def forward(m, x):
+        h = c = torch.zeros(len(x), 6)
+        states = []
+        for step in x.unbind(1):
+            i, g, f, o = m.fc(torch.cat([step, h], 1)).chunk(4, 1)
+            c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+            states.append(h := o.sigmoid() * c.tanh())
+        return torch.stack(states, 1)
+
+    assert_clean(compare(net(forward, fc=nn.Linear(14, 24)), recurrent(nn.LSTM), X))
+
+
+def test_a_convolution_written_as_a_sum_over_its_taps():
+    def taps(m, x):
+        return sum(m.conv.weight[..., at] @ x[..., at : at + 6] for at in range(3)) + m.conv.bias[:, None]
+
+    assert_clean(compare(nn.Conv1d(5, 4, 3), net(taps, conv=nn.Conv1d(5, 4, 3)), X))
+
+
+def test_summed_kernels_follow_each_other():
+    def fused(m, x, y):
+        signal, gate = (m.a(x) + m.b(y)).chunk(2, -1)
+        return signal.tanh() * gate.sigmoid()
+
+    def apart(m, x, y):
+        return (m.a(x) + m.b(y)).sigmoid() * (m.c(x) + m.d(y)).tanh()
+
+    reference = net(fused, a=nn.Linear(8, 12), b=nn.Linear(3, 12))
+    port = net(apart, a=nn.Linear(8, 6), b=nn.Linear(3, 6), c=nn.Linear(8, 6), d=nn.Linear(3, 6))
+    assert_clean(compare(reference, port, X, normal(2, 5, 3)))

@@ -3,10 +3,10 @@
 import copy
 
 import torch
-from ports import assert_clean, net, normal, only
 from torch import nn
 
 import xcheck
+from ports import assert_clean, net, normal, only
 
 X = normal(3, 5, 8)
 

@@ -12,7 +12,8 @@ FILES = {
         from torch import nn
 
         def build():
-            return nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2))
+            head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2)
+            return nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), *head)
 
         def save(folder):
             torch.onnx.export(build(), (torch.ones(2, 3, 6, 5),), f"{folder}/model.onnx", dynamo=False)
@@ -61,7 +62,8 @@ FILES = {
         class Old(linen.Module):
             @linen.compact
             def __call__(self, x):
-                return linen.Dense(2)(linen.relu(linen.remat(linen.Conv)(4, (3, 3), padding="VALID")(x)).mean((1, 2)))
+                h = linen.remat(linen.Conv)(4, (3, 3), padding="VALID")(x)
+                return linen.Dense(2)(linen.relu(h).mean((1, 2)))
 
         def old():
             return Old(), Old().init(jax.random.key(0), jax.numpy.ones((1, 6, 5, 3)))

@@ -4,7 +4,7 @@ from itertools import permutations
 
 import numpy as np
 
-from xcheck.causes.evidence import Evidence
+from xcheck.causes.evidence import Evidence, Sample
 from xcheck.causes.registry import Diagnosis, cause
 from xcheck.engine.measure import FAINT, relative
 
@@ -19,31 +19,29 @@ def reordered(seen: Evidence) -> Diagnosis | None:
     reshape in place of a transpose, and heads that are merged without being transposed back, do the same.
     Either transpose in the port's code, or permute the next layer's weight in the converter.
     """
-    if seen.real is None or seen.reference.output(seen.real).size != seen.port.output(seen.real).size:
-        return None
-    if relative(*(view.output(seen.real) for view in seen.sides)) < FAINT:
+    if any(view.of_kind("pad") for view in seen.sides) or not _is_permuted(seen, seen.real):
         return None
     # Repeated values, as after a ReLU, could be a permutation by chance; random ones cannot.
     draw = np.random.default_rng(3).standard_normal
-    for ask in (lambda: seen.real, lambda: seen.ask(*(x + x.std() * draw(x.shape) for x in seen.inputs))):
-        sample = ask()
-        if (
-            sample is None
-            or not relative(*(np.sort(v.output(sample), axis=None) for v in seen.sides)) < FAINT / 10
-        ):
-            return None
-    moves = [at for at in seen.port.of_kind("move")]
+    if not _is_permuted(seen, seen.ask(*(x + x.std() * draw(x.shape) for x in seen.inputs))):
+        return None
+    last = seen.port.positions[-1:]
     order = _transposition(seen)
-    code = (
-        f"transpose its input to the axes {order} before reshaping"
-        if order
-        else "reorder it as the reference does"
-    )
+    code = f"transpose its input to the axes {order} first" if order else "reorder it as the reference does"
     return Diagnosis(
         summary="the port has the reference's values in another order",
         fix=f"{code}, or permute the next layer's weight in the converter",
-        node=moves[-1] if moves and moves[-1] == seen.port.positions[-1] else None,
+        node=next((at for at in last if at in seen.port.of_kind("move")), None),
     )
+
+
+def _is_permuted(seen: Evidence, sample: Sample | None) -> bool:
+    if sample is None:
+        return False
+    theirs, ours = (view.output(sample) for view in seen.sides)
+    if theirs.size != ours.size or relative(theirs, ours) < FAINT:
+        return False
+    return relative(np.sort(theirs, axis=None), np.sort(ours, axis=None)) < FAINT / 10
 
 
 def _transposition(seen: Evidence) -> tuple[int, ...] | None:
@@ -55,7 +53,7 @@ def _transposition(seen: Evidence) -> tuple[int, ...] | None:
         return None
     start = seen.region.inputs[0].layout.to_port(seen.real.inputs[0])
     wanted = seen.region.output.layout.to_port(seen.reference.output(seen.real)).reshape(-1)
-    orders = permutations(range(start.ndim)) if start.ndim <= _MOST_AXES else ()
+    orders = list(permutations(range(start.ndim)))[1:] if start.ndim <= _MOST_AXES else ()
     return next(
         (order for order in orders if np.array_equal(start.transpose(order).reshape(-1), wanted)), None
     )

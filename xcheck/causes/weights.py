@@ -72,7 +72,7 @@ def _reordering(wanted: Array, held: Array) -> tuple[str, str]:
             parts = np.split(held, count, axis)
             for order in permutations(range(count)):
                 if relative(wanted, np.concatenate([parts[at] for at in order], axis)) < _SAME:
-                    fix = f"split axis {axis} in {count} and join the parts in the order {order} in the converter"
+                    fix = f"in the converter, split axis {axis} in {count} and join the parts as {order}"
                     return f"with its {count} gates or parts in another order", fix
     for axes in (tuple(range(2, held.ndim)), tuple(range(held.ndim - 2))):
         if axes and relative(wanted, np.flip(held, axes)) < _SAME:

@@ -1,7 +1,7 @@
 """Carrying the alignment past a fault: where do the sides agree again, and from how early?"""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, product
+from itertools import chain, groupby, product
 
 from xcheck.engine.graph import Graph
 from xcheck.engine.layout import Layout, layouts
@@ -118,7 +118,7 @@ class Alignment:
         return dict(zip(outputs, self.port.replay(self._replay(nodes, feeds, outputs)).values, strict=False))
 
     def _enter(self, at: int, twins: Sequence[int], window: Sequence[int]) -> Link | None:
-        """A tensor just before an op with a weight, or else just after it, from which the port agrees again."""
+        """A tensor just before an op with a weight, or else just after it, that makes the port agree."""
         graph, reference = self.port.graph, self.reference
         later = [at, *graph.after(graph.nodes[at].outputs, window)[:_HORIZON]]
         ours = _before(graph, graph.nodes[at].inputs, self.by_port)[:_NEAR_WEIGHT]
@@ -127,12 +127,30 @@ class Alignment:
             *(self._candidates(ours, near[:_NEAR_WEIGHT]) for near in theirs),
             *(self._candidates(graph.shifted(at)[::-1], reference.shifted(twin)[::-1]) for twin in twins),
         )
-        for link in candidates:
-            nodes = [n for n in graph.after([link.port], window) if n < at or n in later]
+        for (port, _), options in groupby(candidates, key=lambda link: (link.port, link.reference)):
+            nodes = [n for n in graph.after([port], window) if n < at or n in later]
             shown = graph.made_by(n for n in nodes if n >= at)
-            if shown and self._matches(self._trial(link, nodes, shown)):
-                return link
-        return None
+            # A dense layer agrees with its rows in any order; only what follows tells the right one.
+            counts = {link: len(self._matches(self._trial(link, nodes, shown))) for link in options if shown}
+            if any(counts.values()):
+                return max(counts, key=counts.__getitem__)
+        return self._after_layer(at, twins[0])
+
+    def _after_layer(self, at: int, twin: int) -> Link | None:
+        """One convolution or norm of one tensor must agree, even if the next op is wrong as well."""
+        sides = (self.port.graph, at, self.by_port), (self.reference, twin, self.by_reference)
+        sources, ends = [], []
+        for graph, position, links in sides:
+            node, cone = graph.nodes[position], graph.cone(graph.nodes[position].inputs, links)
+            before = [graph.nodes[earlier] for earlier in cone.nodes if graph.computes(earlier)]
+            is_convolution = node.kind == "conv" and all(earlier.kind == "pad" for earlier in before)
+            ends.append(graph.shifted(position)[-1:] if is_convolution else list(node.outputs[:1]))
+            if ends[-1][0] in links or not (
+                is_convolution or not any(map(graph.has_kernel, [node, *before]))
+            ):
+                return None
+            sources.append({links[tensor] for tensor in cone.edge})
+        return next(self._candidates(*ends), None) if sources[0] == sources[1] else None
 
     def _earlier(self, target: Link) -> Link | None:
         graph = self.port.graph

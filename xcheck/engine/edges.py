@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xcheck.engine.findings import Tally
 from xcheck.engine.layout import Layout, channel_orders
 from xcheck.engine.links import Link
 from xcheck.engine.measure import distance
 from xcheck.engine.runs import Run
+from xcheck.engine.tally import Tally
 from xcheck.errors import XcheckError
 from xcheck.tape.data import Array, Shape, is_float
 from xcheck.tape.protocol import About, Inputs

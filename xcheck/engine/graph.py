@@ -1,7 +1,7 @@
 """A tape as a graph: what each tensor depends on, and what reads it."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -90,19 +90,19 @@ class Graph:
             tensor = source
         return tensor
 
+    def successors(self, tensor: int) -> Iterator[int]:
+        """The first results of a chain of ops, for as long as each tensor has only one reader."""
+        while len(readers := self.readers.get(tensor, [])) == 1 and tensor not in self.ends:
+            tensor = self.nodes[readers[0]].outputs[0]
+            yield tensor
+
     def shifted(self, at: int) -> list[int]:
         """A node's result, and what a bias then makes of it."""
-        found = list(self.nodes[at].outputs[:1])
-        tensor = found[0]
-        while len(readers := self.readers.get(tensor, ())) == 1:
-            node = self.nodes[readers[0]]
-            is_bias = node.kind == "add" and len(self.data.intersection(node.inputs)) == 1
-            if not is_bias and self.viewed(node.outputs[0]) is None:
-                break
-            tensor = node.outputs[0]
-            if is_bias:
-                return [*found, tensor]
-        return found
+        result = self.nodes[at].outputs[0]
+        following = next((tensor for tensor in self.successors(result) if self.viewed(tensor) is None), None)
+        if following is None or (node := self.nodes[self.producer[following]]).kind != "add":
+            return [result]
+        return [result, following] if len(self.data.intersection(node.inputs)) == 1 else [result]
 
     def computes(self, at: int) -> bool:
         """Whether the node does arithmetic on activations."""

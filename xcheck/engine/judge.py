@@ -37,8 +37,8 @@ class Outcome:
     probe: Probe = REAL
     error: float = 0.0
     rounding: float = UNIT
-    culprits: tuple[str, ...] = ()
-    """For `float32` and `broken`: 'reference', 'port' or both."""
+    culprits: tuple[int, ...] = ()
+    """For `float32` and `broken`: 0 for the reference, 1 for the port, or both."""
     words: str = ""
     lacks_gradients: bool = False
     clearest: Probe = REAL
@@ -64,7 +64,7 @@ def judge(trials: Trials, probes: list[Probe] | None = None) -> Outcome:
     (_, narrow), *twins = trials.run(Request(wide=False), *wide)
     if narrow.output is None:
         return Outcome("unreplayable", words=str(narrow.error))
-    if culprits := _named(is_broken(recorded), is_broken(narrow.output)):
+    if culprits := _sides(is_broken(recorded), is_broken(narrow.output)):
         return Outcome("broken", culprits=culprits, error=relative(recorded, narrow.output))
     if error := twins[0][0].error or twins[0][1].error:
         return Outcome("unreplayable", error=relative(recorded, narrow.output), words=error)
@@ -84,7 +84,7 @@ def judge(trials: Trials, probes: list[Probe] | None = None) -> Outcome:
                 relative(_part(twin, OUTPUT), got)
                 for twin, got in zip(twins[0], (recorded, narrow.output), strict=True)
             ]
-            culprits = _named(*(error > max(own) / 30 for error in own))
+            culprits = _sides(*(error > max(own) / 30 for error in own))
             return Outcome("float32", error=gap, rounding=max(min(own), UNIT), culprits=culprits)
     is_constant = not segment.inputs and not (pair.has_gradients and trials.shared_parameters[0])
     has_gradients = all(twin.gradients for twin in twins[0]) or is_constant or not is_float(recorded)
@@ -184,8 +184,8 @@ def _part(result: Result, name: str) -> Array:
     return result.output if name == OUTPUT else result.gradients[name]
 
 
-def _named(reference: bool, port: bool) -> tuple[str, ...]:
-    return ("reference",) * reference + ("port",) * port
+def _sides(reference: bool, port: bool) -> tuple[int, ...]:
+    return (0,) * reference + (1,) * port
 
 
 def _has_kind(graph: Graph, nodes: tuple[int, ...], *kinds: str) -> bool:

@@ -9,7 +9,6 @@ from xcheck.engine import edges
 from xcheck.engine.alignment import Alignment
 from xcheck.engine.edges import Images
 from xcheck.engine.failures import last_link, raised_finding
-from xcheck.engine.findings import Tally
 from xcheck.engine.links import MATCH, Link
 from xcheck.engine.measure import FAINT, relative
 from xcheck.engine.pair import Pair
@@ -17,7 +16,8 @@ from xcheck.engine.refining import inner_links
 from xcheck.engine.runs import Run, both
 from xcheck.engine.segments import Cutter
 from xcheck.engine.settling import Judged
-from xcheck.engine.verdict import listed, tell
+from xcheck.engine.tally import Tally, listed
+from xcheck.engine.verdict import tell
 from xcheck.errors import Raised, XcheckError
 from xcheck.tape.data import Array
 from xcheck.tape.protocol import Inputs, Side

@@ -20,6 +20,9 @@ class Place:
     """The arithmetic of the region, in the framework's words."""
     node: str | None = None
 
+    def __str__(self) -> str:
+        return f"{self.tensor} ({self.lines[0]})" if self.lines else self.tensor
+
 
 def place_of(
     graph: Graph, nodes: Sequence[int], tensor: int, chosen: int | None = None, readers: Sequence[int] = ()
@@ -64,6 +67,8 @@ def where_in(expected: Array, actual: Array) -> str | None:
     """The part of the tensor that holds the error, if the rest agrees."""
     if expected.shape != actual.shape:
         return f"the shape is {actual.shape} for {expected.shape}"
+    if expected.size < 2:
+        return None
     with np.errstate(all="ignore"):
         error = np.nan_to_num(np.abs(actual.astype(np.float64) - expected), nan=0.0)
     error[np.isnan(actual) != np.isnan(expected)] = np.finfo(np.float64).max

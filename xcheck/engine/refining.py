@@ -1,15 +1,15 @@
 """From a segment that differs to the few ops that are to blame, and to the regions worth fitting."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from xcheck.engine.alignment import Alignment
 from xcheck.engine.graph import Graph
 from xcheck.engine.judge import Outcome
 from xcheck.engine.layout import Layout
 from xcheck.engine.links import MATCH, Link
-from xcheck.engine.measure import FAINT
+from xcheck.engine.measure import FAINT, is_broken
 from xcheck.engine.pair import Pair
 from xcheck.engine.probes import REAL
 from xcheck.engine.segments import Cutter, Segment
@@ -56,7 +56,8 @@ def inner_links(judged: Judged, anchors: Mapping[int, Sequence[int]]) -> dict[Li
     The sides can come close again by themselves, as after a norm, with several faults before that.
     """
     reference, port = judged.pair.reference.graph, judged.pair.port
-    taken, found = {link.port for link in judged.cutter.links}, {}
+    taken = {link.port for link in judged.cutter.links}
+    found: dict[Link, list[Link]] = {}
     for segment, outcome in judged.failing().items():
         is_long = (
             any(at in anchors for at in segment.port) and sum(map(port.graph.computes, segment.port)) > 2
@@ -100,19 +101,43 @@ def surroundings(judged: Judged, segment: Segment) -> Iterator[Segment]:
         longer = judged.joined(longer, readers[0])
 
 
+def first_broken(pair: Pair, segment: Segment, side: int) -> int | None:
+    """The node from which the float32 values of one side stay NaN or infinite."""
+    run, trials = (pair.reference, pair.port)[side], Trials(pair, segment)
+    tensors = run.graph.made_by(segment.nodes[side])
+    asked = replace(trials.replays(Request(wide=False), trials.inputs(REAL))[side], outputs=tuple(tensors))
+    broken = {t for t, value in zip(tensors, run.replay(asked).values, strict=False) if is_broken(value)}
+    node, sources = None, [segment.ends[side]]
+    while earlier := sorted(broken.intersection(sources)):
+        node = run.graph.producer[earlier[0]]
+        sources = list(run.graph.nodes[node].inputs)
+    return node
+
+
 def first_resized(pair: Pair, segment: Segment) -> Link | None:
     """The first convolution, pool or resize whose result has another size on the port."""
     reference, port = pair.reference.graph, pair.port.graph
-    images = [link.layout for link in segment.inputs if len(link.layout.order) == len(link.layout.port) > 2]
-    for theirs, ours in zip(
-        _resizing(reference, segment.reference), _resizing(port, segment.port), strict=False
-    ):
-        expected, actual = reference.values[theirs].shape, port.values[ours].shape
-        for layout in images:
-            if len(expected) == len(actual) == len(layout.order) and math.prod(expected) != math.prod(actual):
-                return Link(theirs, ours, Layout.transposing(expected, layout.order), "forced")
+    orders = [
+        link.layout.order for link in segment.inputs if len(link.layout.order) == len(link.layout.port) > 2
+    ]
+    for order in dict.fromkeys(orders):
+        results = (
+            _resizing(reference, segment.reference, len(order)),
+            _resizing(port, segment.port, len(order)),
+        )
+        for theirs, ours in zip(*results, strict=False):
+            if reference.values[theirs].size != port.values[ours].size:
+                return Link(theirs, ours, Layout.transposing(reference.values[theirs].shape, order), "forced")
     return None
 
 
-def _resizing(graph: Graph, nodes: tuple[int, ...]) -> list[int]:
-    return [graph.shifted(at)[-1] for at in nodes if graph.nodes[at].kind in _RESIZING and graph.computes(at)]
+def _resizing(graph: Graph, nodes: tuple[int, ...], rank: int) -> Iterator[int]:
+    """Each result in the given rank: Keras computes a 1-D op as a 2-D one, and squeezes the result."""
+    for at in nodes:
+        if graph.nodes[at].kind in _RESIZING and graph.computes(at):
+            result = graph.shifted(at)[-1]
+            forms = (
+                result,
+                *takewhile(lambda tensor: graph.viewed(tensor) is not None, graph.successors(result)),
+            )
+            yield from [tensor for tensor in forms if graph.values[tensor].ndim == rank][:1]

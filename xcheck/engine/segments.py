@@ -25,6 +25,14 @@ class Segment:
     dropped: frozenset[Link]
     """The links that lie inside it."""
 
+    @property
+    def nodes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return self.reference, self.port
+
+    @property
+    def ends(self) -> tuple[int, int]:
+        return self.output.reference, self.output.port
+
 
 @dataclass(frozen=True)
 class _Stops:

@@ -99,9 +99,20 @@ class Judged:
         )
 
     def _drop_inherited(self) -> None:
-        """A segment that had to reach back across a faulty one would only report that fault again."""
+        """Leave out what would only report a neighbour's fault again."""
         failing = self.failing()
-        for segment in failing:
-            inside = (self.made_by.get(link) for link in segment.dropped)
-            if any(other in failing and other is not segment for other in inside):
+        forward = {segment for segment, outcome in failing.items() if not outcome.is_gradient}
+        for segment, outcome in failing.items():
+            # It had to reach back across a faulty segment.
+            inside = {self.made_by.get(link) for link in segment.dropped} - {segment}
+            is_repeat = not inside.isdisjoint(failing if outcome.is_gradient else forward)
+            # Gradients inside a formula may differ and cancel, which a fault in that formula hides.
+            if is_repeat or (outcome.is_gradient and not forward.isdisjoint(self._formula_after(segment))):
                 self.outcomes[segment] = Outcome("skipped")
+
+    def _formula_after(self, segment: Segment) -> list[Segment]:
+        graph, reached = self.pair.reference.graph, [segment]
+        for _ in range(_REACH):
+            later = (reader for earlier in reached for reader in self.readers.get(earlier.output, ()))
+            reached += [s for s in later if not any(graph.has_kernel(graph.nodes[at]) for at in s.reference)]
+        return [other for other in self.outcomes if other in reached or segment.output in other.dropped]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 
 from xcheck.causes import precision
-from xcheck.engine.findings import Reporter, Tally
+from xcheck.engine.findings import Failing
 from xcheck.engine.judge import judge
 from xcheck.engine.links import Link
 from xcheck.engine.measure import FAINT, FAULT_SCORE, ROUNDING_CREDIT, distance, norm, ratio, relative
@@ -14,34 +14,33 @@ from xcheck.engine.probes import REAL
 from xcheck.engine.runs import Run, both
 from xcheck.engine.segments import Cutter, Segment
 from xcheck.engine.settling import Judged
+from xcheck.engine.tally import Tally, listed
 from xcheck.engine.trials import Trials
 from xcheck.report.data import Finding
 from xcheck.tape.data import is_float
 
-_LISTED = 4
-
 
 def tell(judged: Judged, outputs: Sequence[Link], tally: Tally, explained: Collection[Segment] = ()) -> None:
     """`explained` segments already have a finding about their weights."""
-    pair, reporter = judged.pair, Reporter(judged, tally)
+    pair = judged.pair
     failing = {segment: outcome for segment, outcome in judged.failing().items() if segment not in explained}
     if (
         failing
         and all(outcome.is_gradient for outcome in failing.values())
         and _gradients_agree(judged, outputs)
     ):
-        places = listed(map(reporter.describe, failing))
+        places = _places(judged, failing)
         tally.notes.append(f"gradients differ inside {places}, which cancels out in the whole model")
         failing = {}
-    for segment, outcome in failing.items():
-        reporter.report(segment, outcome)
+    for segment in failing:
+        Failing(judged, segment, tally).report()
     skipped = [s for s, outcome in judged.outcomes.items() if outcome.state == "skipped"]
     tally.segments = len(judged.outcomes)
     tally.agreeing = tally.segments - len(failing) - len(explained) - len(skipped)
     if judged.ties:
-        places = listed(map(reporter.describe, judged.ties))
+        places = _places(judged, judged.ties)
         tally.notes.append(f"at exact ties and kinks, the frameworks choose different gradients in {places}")
-    _list_gaps(judged, reporter, tally)
+    _list_gaps(judged, tally)
     if pair.port.graph.tape.failure is None:
         both(pair.reference.untouched, pair.port.untouched, at_once=pair.port.is_remote)
         for run in (pair.reference, pair.port):
@@ -67,10 +66,8 @@ def rounding_of(run: Run, names: Iterable[str]) -> float | None:
     return float(error) if floats and np.isfinite(error) else None
 
 
-def listed(items: Iterable[str]) -> str:
-    distinct = list(dict.fromkeys(items))
-    more = f" and {len(distinct) - _LISTED} more" if len(distinct) > _LISTED else ""
-    return ", ".join(distinct[:_LISTED]) + more
+def _places(judged: Judged, segments: Iterable[Segment]) -> str:
+    return listed(str(Failing(judged, segment, Tally())) for segment in segments)
 
 
 def _gradients_agree(judged: Judged, outputs: Sequence[Link]) -> bool:
@@ -85,7 +82,7 @@ def _gradients_agree(judged: Judged, outputs: Sequence[Link]) -> bool:
     )
 
 
-def _list_gaps(judged: Judged, reporter: Reporter, tally: Tally) -> None:
+def _list_gaps(judged: Judged, tally: Tally) -> None:
     pair = judged.pair
     for run in (pair.reference, pair.port):
         graph = run.graph
@@ -94,13 +91,15 @@ def _list_gaps(judged: Judged, reporter: Reporter, tally: Tally) -> None:
         tally.not_compared += [f"{run.name}: {words}" for words in graph.tape.unseen]
         opaque = [place_of(graph, [at], -1, at) for at in graph.live if graph.nodes[at].kind == "opaque"]
         if opaque:
-            places = listed(f"{p.tensor} ({p.lines[0]})" if p.lines else p.tensor for p in opaque)
+            places = listed(map(str, opaque))
             tally.not_compared.append(
                 f"the inside of {places} in {run.name}: opaque, so compared at its edges"
             )
     agreeing = [(s, outcome) for s, outcome in judged.outcomes.items() if outcome.state == "agrees"]
-    if lacking := [reporter.describe(segment) for segment, outcome in agreeing if outcome.lacks_gradients]:
-        tally.not_compared.append(f"gradients in {listed(lacking)}: they could not be taken on both sides")
+    if lacking := [segment for segment, outcome in agreeing if outcome.lacks_gradients]:
+        tally.not_compared.append(
+            f"gradients in {_places(judged, lacking)}: they could not be taken on both sides"
+        )
 
 
 def _check_untouched(run: Run, tally: Tally) -> None:
@@ -131,7 +130,7 @@ def _check_untouched(run: Run, tally: Tally) -> None:
                 cause=precision.OPTIMISED_RUN,
                 confirmed=True,
                 fix="turn off the runtime's graph optimisation, compilation or fast path for this model",
-                summary="the optimised run gives other results than the same ops one by one: the runtime is at fault",
+                summary="the optimised run differs from the same ops run one by one: the runtime is at fault",
                 error=float(gap) if gap < np.inf else None,
             )
             tally.findings.append((finding, None))

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from xcheck.engine.findings import Tally
 from xcheck.engine.runs import Run
+from xcheck.engine.tally import Tally
 from xcheck.report.data import PHASES, Finding, Report, SideReport, Verdict
 
 _ONE_FIX = ("train-mode",)

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from xcheck.engine.models import Comparison
 from xcheck.engine.runs import both
-from xcheck.engine.verdict import listed, rounding_of
+from xcheck.engine.tally import listed
+from xcheck.engine.verdict import rounding_of
 from xcheck.report.building import build, side_report
 from xcheck.report.data import Report
 from xcheck.weights import listing

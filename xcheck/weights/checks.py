@@ -12,8 +12,8 @@ from xcheck.engine.probes import REAL
 from xcheck.engine.runs import Run
 from xcheck.engine.segments import Segment
 from xcheck.engine.settling import Judged
+from xcheck.engine.tally import listed
 from xcheck.engine.trials import Request, Trials
-from xcheck.engine.verdict import listed
 from xcheck.report.data import Finding
 from xcheck.tape.data import Array
 

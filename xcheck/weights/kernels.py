@@ -12,7 +12,7 @@ from xcheck.weights.choices import Chooser, Rules
 from xcheck.weights.columns import Columns, arrangements
 from xcheck.weights.uses import Kernel, Use
 
-_GATE_ORDERS = {
+_GATE_ORDERS: dict[int, list[tuple[int, ...]]] = {
     3: [(0, 1, 2), (1, 0, 2)],  # rzn, zrn
     4: [(0, 1, 2, 3), (0, 2, 1, 3), (0, 2, 3, 1), (0, 1, 3, 2)],  # ifgo, igfo, iofg, ifog
 }

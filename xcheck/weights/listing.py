@@ -39,7 +39,8 @@ def _piece(pair: Pair, piece: Piece) -> str:
         into = f" into {_span(piece.there, target.shape)}" if piece.there.size < target.size else ""
         return f"{piece.reference}{_span(piece.here, source.shape) * (piece.here.size < source.size)}{into}"
     if (layout := _layout(pair, piece)) is None:
-        return f"{piece.reference}, {'flipped or regrouped' if source.ndim > 2 else 'with its gates or parts reordered'}"
+        how = "flipped or regrouped" if source.ndim > 2 else "with its gates or parts reordered"
+        return f"{piece.reference}, {how}"
     steps, shape = [piece.reference], source.shape
     if list(layout.order) != sorted(layout.order):
         steps += [f".reshape{layout.split}"] * (layout.split != shape) + [f".transpose{layout.order}"]

@@ -36,12 +36,15 @@ class Pairing:
 
     @cached_property
     def anchors(self) -> dict[int, list[int]]:
-        """For each of the port's ops with a kernel, the reference's ops with the same one."""
-        found: dict[int, list[int]] = defaultdict(list)
-        for ours, theirs in self._kernels.atoms:
-            if theirs.kernel.node not in found[ours.kernel.node]:
-                found[ours.kernel.node].append(theirs.kernel.node)
-        return dict(found)
+        """For each of the port's ops with a kernel or a norm's bias, the reference's with the same one."""
+        found: dict[int, dict[int, None]] = defaultdict(dict)
+        for ours, theirs in self.pairs:
+            is_offset = all(
+                u.role.name == "bias" and not u.host and u.value.ndim == 1 for u in (ours, theirs)
+            )
+            if isinstance(ours, Kernel) or is_offset:
+                found[ours.node][theirs.node] = None
+        return {node: list(twins) for node, twins in found.items()}
 
     @cached_property
     def map(self) -> WeightMap:

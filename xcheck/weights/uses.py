@@ -80,7 +80,7 @@ class Kernel(Use):
     def canonical(self, operand: Array) -> Array:
         axes = self.role.axes
         if self.role.flipped:
-            operand = np.flip(operand, [at for at, axis in enumerate(axes) if axis == "k"])
+            operand = np.flip(operand, tuple(at for at, axis in enumerate(axes) if axis == "k"))
         order = sorted(range(len(axes)), key=lambda at: "kibo".index(axes[at]))
         return operand.transpose(order).reshape(self.shape)
 
@@ -240,45 +240,40 @@ class Uses:
             least = weight.value.shape[-1] if weight.gates else 0
             reached, passed = {entry}, list[str]()
             for later in (graph.nodes[at] for at in graph.after([entry], cone)):
-                if later.kind in ("move", "cast") and [t for t in later.inputs if t in graph.weighted] == [
-                    entry
-                ]:
-                    sizes = range(least, graph.values[entry].size + 1)
-                    entry = next(
-                        (t for t in later.outputs if t in needed and graph.values[t].size in sizes), entry
-                    )
+                if later.kind in ("move", "cast") and entry in later.inputs:
+                    kept = (t for t in later.outputs if t in needed and graph.values[t].size >= least)
+                    entry = next((t for t in kept if self._is_plain(later, t)), entry)
                 passed.append("neg" if later.kind == "sub" and later.inputs[0] not in reached else later.kind)
                 reached.update(later.outputs)
             plain = [role for role in stated if role.name != "kernel"]
             for role in plain or [Role(operand, _role_of(passed, node, operand))]:
                 yield name, entry, role
 
+    def _is_plain(self, node: Node, output: int) -> bool:
+        """Whether a move gives part of one tensor, or vectors end to end, and does not broadcast."""
+        values = self.graph.values
+        sizes = [values[tensor].size for tensor in node.inputs if tensor in self.graph.weighted]
+        return values[output].size <= sum(sizes) and (len(sizes) == 1 or values[output].squeeze().ndim == 1)
+
     def _take_whole(self) -> None:
         """A weight of which only a part is read, such as a table of positions, is paired whole.
 
         Pairing the parts would move whichever rows are read into place, and so hide a wrong offset.
         """
+        hosted = {name for use in self.others if use.host for name in use.sources}
         by_name = defaultdict(list)
-        for use in self.others:
-            if use.host is None:
-                by_name[use.name].append(use)
-        for name, found in by_name.items():
-            size = self.run.own[name].value.size
-            is_split = len(found) > 1 and all(use.value.size == found[0].value.size for use in found)
-            is_stacked = is_split and len(found) * found[0].value.size == size
-            if is_stacked or any(use.name == name and use.host for use in self.others):
-                continue
-            first = found[0]
-            whole = Use(
-                self,
-                name,
-                Role(0, first.role.name),
-                first.node,
-                self.graph.tape.weights[name],
-                first.upstream,
-            )
-            self.others[self.others.index(first)] = whole
-            self.others = [use for use in self.others if use not in found]
+        for use in (use for use in self.others if use.host is None):
+            for name in (name for name in use.sources if name not in hosted):
+                by_name[name].append(use)
+        self.others = [use for use in self.others if use.host]
+        for name, (first, *rest) in by_name.items():
+            is_split = all(use.value.size == first.value.size for use in rest)
+            if rest and is_split and (1 + len(rest)) * first.value.size == self.run.own[name].value.size:
+                self.others += [first, *rest]  # Layers that are stacked for a scan.
+            else:
+                whole = self.graph.tape.weights[name]
+                self.others.append(replace(first, name=name, role=Role(0, first.role.name), tensor=whole))
+        self.others.sort(key=lambda use: use.node)
 
 
 def _role_of(passed: list[str], node: Node, operand: int) -> RoleName:

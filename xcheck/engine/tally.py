@@ -1,0 +1,26 @@
+"""What the comparison of one port with the reference has to say."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from xcheck.engine.segments import Segment
+from xcheck.report.data import Finding
+
+_LISTED = 4
+
+
+@dataclass
+class Tally:
+    findings: list[tuple[Finding, Segment | None]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    not_compared: list[str] = field(default_factory=list)
+    segments: int = 0
+    agreeing: int = 0
+
+
+def listed(items: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(items))
+    more = f" and {len(distinct) - _LISTED} more" if len(distinct) > _LISTED else ""
+    return ", ".join(distinct[:_LISTED]) + more
