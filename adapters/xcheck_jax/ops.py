@@ -140,7 +140,11 @@ class Op:
                 return lambda values: [np.asarray(result) for result in exact(*values)]
             return lambda values: [np.asarray(exact(*values))]
         lowered = jax.jit(lambda *operands: self._bind(*operands)).lower(*specs(self.ins))
-        compiled = lowered.compile(_quick() if self._work() < _SMALL else None)
+        options = dict(_quick() or {}) if self._work() < _SMALL else {}
+        if max(self.params.get("lhs_dilation") or (1,)) > 1:
+            # XLA's simplifier aborts the process on the kernel's gradient of some transposed convolutions.
+            options["xla_disable_hlo_passes"] = "algsimp"
+        compiled = lowered.compile(options or None)
         keys = [is_key(aval) for aval in self.outs]
         return lambda values: [
             r if key else np.asarray(r) for r, key in zip(compiled(*values), keys, strict=True)

@@ -57,10 +57,14 @@ def _layer(
     return built(d, constructor, any_with(d.rank, channels))
 
 
+def _is_sound(extent: Shape, stride: Shape) -> bool:
+    """With `same`, TensorFlow's 3-D kernels misplace windows that leave gaps."""
+    return len(extent) < 3 or all(step <= size for step, size in zip(stride, extent, strict=True))
+
+
 def _is_same(d: Draft, op: Conv | Pool, pads: Pads, extent: Shape, stride: Shape) -> bool:
-    """Whether `same` gives these pads. TensorFlow's 3-D kernels misplace windows that leave gaps."""
-    is_sound = len(extent) < 3 or all(step <= size for step, size in zip(stride, extent, strict=True))
-    return is_sound and pads == same_pads(spatial(d.shape, op.channel_axis), extent, stride)
+    """Whether `same` gives these pads."""
+    return _is_sound(extent, stride) and pads == same_pads(spatial(d.shape, op.channel_axis), extent, stride)
 
 
 def conv(d: Draft, op: Conv) -> str:
@@ -98,7 +102,8 @@ def conv_transpose(d: Draft, op: ConvTranspose) -> str:
     if not d.literal and (op.groups > 1 or max(op.dilation) > 1):
         return d.in_own_layout(op.channel_axis, lambda x: _stretched(d, op, x))
     crops: Pads = ((0, 0),) * len(op.pads)
-    named_crops = {same_crops(op.extent, op.stride): "same", valid_crops(op.extent, op.stride): "valid"}
+    named_crops = {same_crops(op.extent, op.stride): "same"} if _is_sound(op.extent, op.stride) else {}
+    named_crops[valid_crops(op.extent, op.stride)] = "valid"
     padding, extension = d.states("padding"), d.states("output_padding")
     if not d.literal and not (padding := named_crops.get(op.pads)):
         d.note("cropped afterwards: Keras's layer has only `same` and `valid`")
