@@ -20,6 +20,8 @@ T = TypeVar("T")
 Formula: TypeAlias = Callable[..., Array]
 """Takes the region's inputs, in the reference's layout."""
 
+_NOTHING = 1e-12
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -96,6 +98,8 @@ class Evidence:
         """The real input, then small and large ones; empty if a side cannot run."""
         is_masked = any(has_attention(view.graph, view.positions) for view in self.sides)
         probes = [REAL, SMALL, *(() if is_masked else (LARGE,))] if self.inputs else [REAL]
+        if (shown := self.outcome.probe) not in probes and shown.weight_scale == 1:
+            probes.insert(1, shown)
         results = self.trials.run(*map(Request, probes))
         found = [_sample(self.trials.inputs(p), result) for p, result in zip(probes, results, strict=True)]
         return [sample for sample in found if sample] if found[0] else []
@@ -130,6 +134,8 @@ class Evidence:
             gap = distance(actual, formula(*sample.inputs))
         if gap <= FAULT_SCORE * noise_floor(self.trials, actual, exact=sample.results[view.index].exact):
             return True
+        if at and gap + norm(actual) < _NOTHING * max(map(norm, sample.inputs)):
+            return True  # Far out in a tail, as of a GELU, even float64 results are all rounding.
         if gap > CHAOTIC * norm(actual):
             return False
         if at not in self._narrow:

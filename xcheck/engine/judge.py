@@ -135,6 +135,8 @@ def _score(trials: Trials, probe: Probe, name: str, theirs: Result, ours: Result
     gap, size = distance(expected, actual), norm(expected)
     if name != OUTPUT:  # A gradient that is truly zero is all rounding.
         size = max(size, 1e-6 * max(norm(trials.cotangent), *map(norm, theirs.gradients.values())))
+    elif gap > FAULT_SCORE * UNIT * size:  # So is the far tail of a GELU, even in float64.
+        size = max(size, UNIT * max(map(norm, trials.inputs(probe)), default=0.0))
     if gap <= FAULT_SCORE * UNIT * size or (
         name != OUTPUT and gap > 0 and is_broken(expected) and is_broken(actual)
     ):
@@ -155,12 +157,13 @@ def _score(trials: Trials, probe: Probe, name: str, theirs: Result, ours: Result
 
 
 def _sensitivity(trials: Trials, twin: Result) -> float:
-    """How far the reference's twin moves when its input does by a few float32 units."""
+    """How far the reference's twin moves when its input does by a few float32 units; at least one unit."""
     draw = np.random.default_rng(2).uniform
     inputs = [x * (1 + 2.0**-22 * draw(-1, 1, x.shape)) for x in trials.inputs(REAL)]
     [(moved, _)] = trials.run_on([(Request(), inputs)])
     gap = distance(_part(twin, OUTPUT), moved.output) if moved.output is not None else 0.0
-    return gap if gap < FAINT * max(map(norm, inputs), default=0.0) else 0.0
+    size = max(map(norm, inputs), default=0.0)
+    return max(gap if gap < FAINT * size else 0.0, UNIT * size)
 
 
 def _roughness(trials: Trials, probe: Probe, name: str) -> float:

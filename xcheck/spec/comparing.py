@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from xcheck.causes.weights import MISSING
-from xcheck.engine.tally import Tally
+from xcheck.engine.judge import judge
 from xcheck.engine.layout import Layout
 from xcheck.engine.links import Link
 from xcheck.engine.measure import FAINT, relative
 from xcheck.engine.pair import Pair
-from xcheck.engine.probes import REAL
+from xcheck.engine.probes import REAL, Probe
 from xcheck.engine.runs import Run
 from xcheck.engine.segments import Cutter, Segment
 from xcheck.engine.settling import Judged
+from xcheck.engine.tally import Tally, listed
 from xcheck.engine.trials import Request, Trials
-from xcheck.engine.tally import listed
 from xcheck.engine.verdict import tell
 from xcheck.errors import Raised
 from xcheck.report.data import Finding
@@ -23,7 +23,12 @@ from xcheck.spec.program import Program
 from xcheck.spec.sides import Builder, file_of
 from xcheck.tape.data import is_float
 
-_CLEARLY_FURTHER = 10
+_CLEARLY_FURTHER, _ROUNDED_CONSTANTS = 10, 1e-8
+_ANY_SIGN = (
+    Probe("negated inputs", scale=-1.0, has_gradients=False),
+    Probe("random inputs", noise=1.0, has_gradients=False),
+)
+"""A layer must be the spec's even where the drawn weights leave its input of one sign, or zero."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,12 @@ def compare(builder: Builder, reference: Recorded, port: Recorded) -> Tally:
         for name, tensor in port.tensors.items()
     ]
     judged = Judged(pair, Cutter(reference.run.graph, port.run.graph, links))
+    for segment, outcome in judged.outcomes.items():
+        if outcome.state == "agrees" and segment.output.name in port.program.literal and segment.inputs:
+            again = judge(Trials(pair, segment), [REAL, *_ANY_SIGN])
+            judged.outcomes[segment] = (
+                again if again.state == "differs" and not again.is_gradient else outcome
+            )
     unmatched = dict(_unmatched_weights(judged, port.program))
     tally.findings += [(finding, segment) for segment, finding in unmatched.items()]
     is_whole = not skipped and plan is reference.program.plan
@@ -127,5 +138,5 @@ def _referee(builder: Builder, reference: Recorded, layer: Layer, trials: Trials
     right, wrong = sorted(gaps, key=gaps.__getitem__)
     if gaps[right] > FAINT:
         return "both sides depart from the NumPy formula"
-    is_clear = gaps[wrong] > _CLEARLY_FURTHER * max(gaps[right], 1e-12)
+    is_clear = gaps[wrong] > _CLEARLY_FURTHER * max(gaps[right], _ROUNDED_CONSTANTS)
     return f"{wrong} departs from the NumPy formula; {right} follows it" if is_clear else None
