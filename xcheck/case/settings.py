@@ -27,12 +27,12 @@ def read_settings(kind: type[Settings], layer: Item, given: Mapping[str, Item]) 
     hints = _hints(kind)
     for field in fields(kind):
         if field.name not in given and field.default is field.default_factory is MISSING:
-            expected = f"`{field.name}`: {_describe(hints[field.name])}"
+            expected = f"`{field.name}`: {describe(hints[field.name])}"
             help = f"add it, as in `{layer.label.strip('`')}: {{{field.name}: ...}}`"
             raise layer.key.error("missing-parameter", f"{layer.label} needs `{field.name}`", expected, help)
     for name, item in given.items():
         if item.value is None:
-            raise item.wrong(_describe(hints[name]), "give one, or leave the key out")
+            raise item.wrong(describe(hints[name]), "give one, or leave the key out")
         if isinstance(item.value, dict):  # Settings of their own: an error then points inside them.
             for inner in _options(hints[name]):
                 if isinstance(inner, type) and issubclass(inner, Settings):
@@ -49,7 +49,7 @@ def read_settings(kind: type[Settings], layer: Item, given: Mapping[str, Item]) 
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
     hint = hints[name]
-    raise given[name].wrong(_describe(hint), did_you_mean(given[name].written, _words(hint)))
+    raise given[name].wrong(describe(hint), did_you_mean(given[name].written, _words(hint)))
 
 
 @cache
@@ -74,7 +74,7 @@ def _words(hint: Any) -> list[str]:
     ]
 
 
-def _describe(hint: Any) -> str:
+def describe(hint: Any) -> str:
     kinds = [f"`{word}`" for word in _words(hint)]
     for option in _options(hint):
         if get_origin(option) in (tuple, list):
