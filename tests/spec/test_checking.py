@@ -123,6 +123,12 @@ def test_an_input_of_one_sign_hides_nothing(run_case, layer, x, literal, cause):
     assert found(run_case(text)) == [("jax", "act", cause)]
 
 
+def test_a_missing_cap_is_named_though_keras_applies_it_as_an_op_of_its_own(run_case):
+    keys = {"reference": "tensorflow", "frameworks": "[tensorflow, torch]"}
+    report = run_case(case(["relu: {cap: 1.5}"], **keys), literal=True)
+    assert found(report) == [("torch", "relu", "activation-parameter")]
+
+
 @pytest.mark.parametrize(
     ("model", "mean"),
     [(["instance_norm", "global_avg_pool"], 0), (["gelu"], -0.6), (["gelu"], -5), (["gelu"], -9)],
@@ -164,6 +170,16 @@ def test_what_a_framework_cannot_express_is_listed_and_the_rest_is_compared(run_
     [listed] = report.not_compared
     assert listed.startswith("up in jax: ") and "a = -0.75" in listed
     assert found(run_case(text + "literal: {jax: {act: {}}}")) == [("jax", "act", "gelu-approximation")]
+
+
+@pytest.mark.parametrize("framework", ["torch", "tensorflow", "onnx"])
+def test_the_layer_after_one_that_is_not_compared_is_probed_like_any_other(run_case, framework):
+    model = ["conv_transpose1d: {features: 3, kernel: 1, stride: 3, padding: 1, name: up}", "tanh"]
+    report = run_case(
+        case(model, "{x: {shape: [2, 5, 4]}}", reference="jax", frameworks=f"[jax, {framework}]")
+    )
+    assert (report.verdict, report.segments) == ("equivalent", 1), report
+    assert any(words.startswith(f"up in {framework}: ") for words in report.not_compared)
 
 
 def test_numpy_stands_in_for_a_reference_that_takes_no_part(run_case):

@@ -46,9 +46,10 @@ class Recorded:
         tape = run.graph.tape
         if tape.failure:
             raise Raised(name, tape.failure)
-        inputs = {x: tape.inputs[str(at)] for at, x in enumerate(plan.inputs)}
+        inputs = {x: tape.inputs[str(at)] for at, x in enumerate(program.inputs)}
         outputs = {layer.name: t for layer, t in zip(plan.layers, tape.outputs.values(), strict=True)}
-        return cls(program, run, inputs | outputs)
+        # Later layers read a skipped one as it was given; its output may be a copy.
+        return cls(program, run, inputs | {x: tensor for x, tensor in outputs.items() if x not in inputs})
 
     @property
     def keeps_shapes(self) -> bool:

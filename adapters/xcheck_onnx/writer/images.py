@@ -53,9 +53,13 @@ def conv(d: Draft, op: Conv) -> str:
 
 
 def conv_transpose(d: Draft, op: ConvTranspose) -> str:
-    crops, extension = images.crops_and_extension(op)
     if d.literal:
-        extension = sizes("output_padding", d.states("output_padding") or 0, len(crops), least=0)
+        crops, extension = (
+            op.pads,
+            sizes("output_padding", d.states("output_padding") or 0, len(op.pads), least=0),
+        )
+    else:
+        crops, extension = images.crops_and_extension(op)
     return d.in_own_layout(
         op.channel_axis, lambda x: _node(d, op, x, crops, output_padding=_listed(extension, 0))
     )

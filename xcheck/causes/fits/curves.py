@@ -116,7 +116,7 @@ def fit_curves(seen: Evidence) -> Curves | None:
         theirs = _fit(seen, seen.reference, operands, [sweep, seen.real])
         ours = theirs and _fit(seen, seen.port, operands, [sweep, seen.real])
         if theirs and ours and not seen.matches(seen.port, _formula(theirs, operands)):
-            if {theirs.name, ours.name} == {"relu", IDENTITY.name} and seen.inputs[0].min() == 0:
+            if {theirs.name, ours.name} == {"relu", IDENTITY.name} and seen.inputs[0].min() >= 0:
                 return None  # The cap of a ReLU that lies before the region; a wider one holds both.
             return Curves(theirs, ours, seen.error_with(_formula(theirs, operands)))
     return None
