@@ -115,6 +115,7 @@ def test_infinity_on_every_side_is_no_equivalence_and_is_located(run_case):
     ("layer", "x", "literal", "cause"),
     [
         ("elu: {name: act}", "mean: 9", "{jax: {act: {alpha: 0.5}}}", "activation-parameter"),
+        ("relu: {cap: 1.5, name: act}", "mean: -1, std: 0.01", "{jax: {act: {}}}", "activation-parameter"),
         ("gelu: {name: act}", "mean: -1, std: 0.01", "{jax: {act: {}}}", "gelu-approximation"),
     ],
 )

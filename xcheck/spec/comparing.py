@@ -1,7 +1,9 @@
 """Two sides of a spec go through the same engine as users' models, with the cuts and the map known."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from xcheck.causes.weights import MISSING
 from xcheck.engine.judge import judge
@@ -21,13 +23,18 @@ from xcheck.report.data import Finding
 from xcheck.spec.plan import Layer
 from xcheck.spec.program import Program
 from xcheck.spec.sides import Builder, file_of
-from xcheck.tape.data import is_float
+from xcheck.tape.data import Array, is_float
 
 _CLEARLY_FURTHER, _ROUNDED_CONSTANTS = 10, 1e-8
-_ANY_SIGN = (
-    Probe("negated inputs", scale=-1.0, has_gradients=False),
-    Probe("random inputs", noise=1.0, has_gradients=False),
-)
+
+
+class _Drawn(Probe):
+    def apply(self, inputs: Sequence[Array]) -> tuple[Array, ...]:
+        draw = np.random.default_rng(5).standard_normal
+        return tuple(self.scale * draw(x.shape, np.float32) for x in inputs)
+
+
+_ANY_SIGN = [_Drawn("random inputs", scale=scale, has_gradients=False) for scale in (4.0, -4.0)]
 """A layer must be the spec's even where the drawn weights leave its input of one sign, or zero."""
 
 
