@@ -33,7 +33,8 @@ class Guard(Tap):
 
     def __init__(self) -> None:
         super().__init__()
-        self.made_variables = False
+        self.made_variables: dict[int, Any] = {}
+        """By the ids of their handles. What a layer assigns to them as it builds must stay."""
         self._saved: dict[int, tuple[Any, Any]] = {}
         self._draws = 0
 
@@ -41,17 +42,19 @@ class Guard(Tap):
         return op in kernels.PATCHY or definition(op) is None or definition(op).is_stateful
 
     def execute(self, op: Op, tensors: list[Any]) -> list[Any]:
-        self.made_variables |= op.name == "VarHandleOp"
         with self.paused():
             self.save(tensors)
-            return self._draw(op, tensors) if op.name in _STATELESS else kernels.run(op, tensors)
+            results = self._draw(op, tensors) if op.name in _STATELESS else kernels.run(op, tensors)
+        if op.name == "VarHandleOp":
+            self.made_variables[id(results[0])] = results[0]
+        return results
 
     def save(self, tensors: list[Any]) -> None:
         """Keep the value of each variable among them. That is no copy until the variable is written."""
         for handle in tensors:
             if handle.dtype is not tf.resource or id(handle) in self._saved or not variable_dtype(handle):
                 continue
-            if tf.raw_ops.VarIsInitializedOp(resource=handle):
+            if id(handle) not in self.made_variables and tf.raw_ops.VarIsInitializedOp(resource=handle):
                 self._saved[id(handle)] = handle, read(handle)
 
     def _draw(self, op: Op, tensors: list[Any]) -> list[Any]:

@@ -47,6 +47,9 @@ def _roles(op: str, kind: Kind, named: _Named) -> Iterator[tuple[Any, Role]]:
         yield named.get("bias"), Role(0, "bias")
         yield named.get("running_mean"), Role(0, "mean")
         yield named.get("running_var"), Role(0, "variance")
+    elif op == "addcmul":
+        yield named.get("input"), Role(0, "bias")
+        yield from ((named.get(factor), Role(0, "scale")) for factor in ("tensor1", "tensor2"))
     elif kind == "rnn":
         yield from _recurrent(named)
     elif op in ("embedding", "embedding_bag"):

@@ -246,3 +246,11 @@ def test_a_gradient_that_cancels_within_a_faulty_formula_is_no_second_finding():
 
     finding = only(compare(reference, port, normal(8, 16)))
     assert (finding.phase, finding.cause) == ("forward", "norm-epsilon")
+
+
+def test_a_gradient_that_no_single_segment_can_show():
+    def port(x, y):
+        return torch.tanh(x) + torch.tanh(torch.tensor(y.tolist()))
+
+    report = compare(lambda x, y: torch.tanh(x) + torch.tanh(y), port, normal(6, 8), normal(6, 8, seed=1))
+    assert only(report).phase == "gradient"

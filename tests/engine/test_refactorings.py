@@ -1,5 +1,6 @@
 """A refactoring is never a fault."""
 
+import copy
 import math
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ports import assert_clean, compare, compare_code, normal
+from ports import assert_clean, compare, compare_code, net, normal
 
 
 def parts():
@@ -120,3 +121,27 @@ def test_batch_norm_folded_by_the_converter():
     report = compare(reference, port, normal(2, 3, 6, 6), weights="keep")
     assert_clean(report)
     assert any("0.weight" in words for words in report.not_compared)
+
+
+def test_a_stopped_mean_inside_a_variance_beside_another_fault():
+    def reference(m, x):
+        mean = x.mean(-1, keepdim=True)
+        variance = (x - mean).pow(2).mean(-1, keepdim=True)
+        return m.a((x - mean) / torch.sqrt(variance + 1e-5)).tanh()
+
+    def port(m, x):
+        mean = x.mean(-1, keepdim=True)
+        factor = torch.rsqrt((x - mean.detach()).pow(2).mean(-1, keepdim=True) + 1e-5)
+        return m.a(x * factor - mean * factor).sin()
+
+    assert [f.phase for f in compare_code(reference, port, parts, normal(6, 8)).findings] == ["forward"]
+
+
+def test_a_weight_that_one_side_freezes_and_the_other_detaches():
+    reference = net(lambda m, x: m.norm(m.a(x)), a=nn.Linear(8, 16), norm=nn.LayerNorm(16, bias=False))
+    reference.norm.requires_grad_(False)
+    port = copy.deepcopy(reference).requires_grad_()
+    port.function = lambda m, x: F.layer_norm(m.a(x), (16,), m.norm.weight.detach())
+    report = compare(reference, port, normal(6, 8))
+    assert_clean(report)
+    assert report.not_compared == ("gradients for norm.weight, which only one side trains",)

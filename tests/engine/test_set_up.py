@@ -78,6 +78,7 @@ def test_an_exception_names_the_side_and_the_users_frames():
     [
         ((), "no array"),
         ((np.full(3, np.nan),), "NaN"),
+        ((np.full(3, np.inf),), "infinity"),
         ((np.zeros((0, 8)),), "empty"),
         ((np.array(["a"]),), "only numbers"),
     ],

@@ -183,3 +183,27 @@ def test_summed_kernels_follow_each_other():
     reference = net(fused, a=nn.Linear(8, 12), b=nn.Linear(3, 12))
     port = net(apart, a=nn.Linear(8, 6), b=nn.Linear(3, 6), c=nn.Linear(8, 6), d=nn.Linear(3, 6))
     assert_clean(compare(reference, port, X, normal(2, 5, 3)))
+
+
+def test_layers_that_are_applied_to_fixed_positions():
+    def model(dense):
+        def forward(m, x):
+            table = dense(m, torch.arange(40.0).reshape(5, 8).sin()).tanh()
+            return (m.q(x) + m.u) @ table.T + (m.q(x) + m.v) @ x.mT
+
+        vectors = {name: nn.Parameter(torch.zeros(8)) for name in "uv"}
+        return net(forward, q=nn.Linear(8, 8, bias=False), r=nn.Linear(8, 8), **vectors)
+
+    assert_clean(compare(model(lambda m, p: m.r(p)), model(lambda m, p: p @ m.r.weight + m.r.bias), X))
+
+
+def test_what_a_layer_assigns_as_it_builds_is_kept():
+    class Shuffle(keras.layers.Layer):
+        def build(self, shape):
+            self.order = self.add_weight((8,), "zeros", dtype="int32", trainable=False)
+            self.order.assign(np.arange(8)[::-1])
+
+        def call(self, x):
+            return keras.ops.take(x, self.order, axis=-1)
+
+    assert_clean(compare(Shuffle(), lambda x: torch.flip(x, [-1]), X))

@@ -50,7 +50,7 @@ _SAME = 1e-6
 def wrong_weight(wanted: Array, held: Array, sources: list[str], confirmed: bool) -> tuple[str, Diagnosis]:
     """`wanted` is what the reference's weights give, in the port's layout."""
     source = " + ".join(sources) or "zeros"
-    if relative(np.sort(wanted, axis=None), np.sort(held, axis=None)) < _SAME:
+    if is_reordering(wanted, held):
         how, fix = _reordering(wanted, held)
         return LAYOUT, Diagnosis(summary=f"holds the reference's values {how}", fix=fix, confirmed=confirmed)
     summary = "is not the reference's weight in any order"
@@ -61,6 +61,10 @@ def wrong_weight(wanted: Array, held: Array, sources: list[str], confirmed: bool
     elif relative(held, (factor := float(np.vdot(wanted, held) / np.vdot(wanted, wanted))) * wanted) < _SAME:
         summary = f"is {factor:.4g} times the reference's"
     return VALUE, Diagnosis(summary=summary, fix=f"load it from {source}", confirmed=confirmed)
+
+
+def is_reordering(wanted: Array, held: Array) -> bool:
+    return relative(np.sort(wanted, axis=None), np.sort(held, axis=None)) < _SAME
 
 
 def _reordering(wanted: Array, held: Array) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """Carrying the alignment past a fault: where do the sides agree again, and from how early?"""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, groupby, product
+from itertools import chain, groupby, islice, product
 
 from xcheck.engine.graph import Graph
 from xcheck.engine.layout import Layout, layouts
@@ -13,8 +13,9 @@ from xcheck.tape.protocol import Replay
 
 _WINDOW = 48  # Nodes replayed at a time, so that many faults cost no more than linear time.
 _HORIZON = 24  # Nodes after a weight's op in which a match must show.
-_NEAR_WEIGHT, _NEAR_LINK = 4, 10  # Tensors tried on each side.
+_NEAR_WEIGHT, _NEAR_LINK = 4, 24  # Tensors tried on each side.
 _LAYOUTS = 3
+_MOST_TRIALS = 160
 
 
 class Alignment:
@@ -157,7 +158,7 @@ class Alignment:
         region = graph.cone([target.port], self.by_port).nodes
         ours = _before(graph, [target.port], self.by_port)[:_NEAR_LINK]
         theirs = _before(self.reference, [target.reference], self.by_reference)[:_NEAR_LINK]
-        for link in self._candidates(ours, theirs):
+        for link in islice(self._candidates(ours, theirs), _MOST_TRIALS):
             if link.port == target.port or link.reference == target.reference:
                 # One side may step back alone only across a view; else every op would look like the fault.
                 ends = (link.port, link.reference), (target.port, target.reference)
@@ -210,7 +211,7 @@ def _before(graph: Graph, tensors: Sequence[int], stops: Mapping[int, Link]) -> 
     cone = graph.cone(tensors, stops)
     earlier = sorted({*tensors, *graph.made_by(cone.nodes), *cone.edge} & graph.signals, reverse=True)
     found = []
-    for tensor in earlier[: 8 * _NEAR_LINK]:
+    for tensor in earlier[: 4 * _NEAR_LINK]:
         around = graph.cone(tensors, {tensor, *cone.edge})
         if tensor not in around.edge:
             continue

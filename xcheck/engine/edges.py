@@ -7,7 +7,7 @@ import numpy as np
 
 from xcheck.engine.layout import Layout, channel_orders
 from xcheck.engine.links import Link
-from xcheck.engine.measure import distance
+from xcheck.engine.measure import distance, is_broken
 from xcheck.engine.runs import Run
 from xcheck.engine.tally import Tally
 from xcheck.errors import XcheckError
@@ -64,8 +64,8 @@ def checked(inputs: Inputs, tally: Tally) -> Inputs:
             raise XcheckError(f"input {name} holds {array.dtype}; only numbers can be compared")
         if not array.size:
             raise XcheckError(f"input {name} is empty: its shape is {array.shape}")
-        if is_float(array) and np.isnan(array).any():
-            raise XcheckError(f"input {name} holds NaN, so nothing after it could be compared")
+        if is_broken(array):
+            raise XcheckError(f"input {name} holds NaN or infinity, so nothing after it could be compared")
         if array.size > 1 and array.min() == array.max():
             hidden = "a mask that masks nothing" if array.flat[0] == 1 else "a constant"
             tally.warnings.append(f"input {name} is all {array.flat[0]}: {hidden} cannot show every fault")

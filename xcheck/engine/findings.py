@@ -16,7 +16,7 @@ from xcheck.engine.judge import Outcome
 from xcheck.engine.measure import FAINT, ROUNDING_CREDIT
 from xcheck.engine.places import Place, place_of, where_in
 from xcheck.engine.probes import REAL
-from xcheck.engine.refining import first_broken, refine, surroundings
+from xcheck.engine.refining import first_astray, first_broken, refine, surroundings
 from xcheck.engine.segments import Segment
 from xcheck.engine.settling import Judged
 from xcheck.engine.tally import Tally
@@ -174,7 +174,8 @@ class Failing:
                 for graph, at in zip(graphs, makers, strict=True)
             )
             summary = f"the port reads the wrong tensor: {ours}, where the reference reads {theirs}"
-        return Diagnosis(summary=summary, fix=None, confirmed=False)
+        node = None if self.outcome.is_gradient else first_astray(self.pair, region)
+        return Diagnosis(summary=summary, fix=None, confirmed=False, node=node)
 
     def _quantity(self) -> str:
         return f"the gradient for {self.outcome.quantity}" if self.outcome.is_gradient else "its output"

@@ -147,7 +147,7 @@ def _linkable(graph: Graph, values: Mapping[int, Array]) -> Iterable[int]:
             if later not in values or not _identical(values[tensor], values[later]):
                 break
             if graph.viewed(later) is None:
-                return True
+                return graph.nodes[graph.producer[later]].kind != "sub"  # A zero mean starts a new layer.
         return False
 
     made = (t for t in values if t in graph.signals and t in graph.producer and graph.viewed(t) is None)

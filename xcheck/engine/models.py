@@ -81,6 +81,8 @@ class Comparison:
             tally.doubts.append(doubt)
         else:
             tally.findings += [(finding, segment) for segment, found in lone.items() for finding in found]
+        if self.pair.has_gradients and (frozen := checks.frozen_on_one_side(self.pair)):
+            tally.not_compared.append(f"gradients for {listed(frozen)}, which only one side trains")
         tell(judged, self._declared, tally, lone)
         if self.port.graph.tape.failure:
             tally.findings.append((raised_finding(self.port), None))
@@ -140,10 +142,17 @@ class Comparison:
 
     def _judge_kept(self) -> Judged:
         judged = self._judge()
-        findings, repairs = checks.misloaded(judged)
-        self.tally.findings += [(finding, None) for finding in findings]
-        if repairs:
-            self.port = self.port.with_weights(repairs)
+        for _ in range(_MOST_RESTARTS):
+            pair, wrong = self.pair, checks.misloaded(judged)
+            # The converter may have put the right values where the code does not expect them.
+            if not wrong and (picks := better_picks(judged, self.pairing)):
+                other = Pairing(self.pairing.reference, self.pairing.port, self.rules, picks)
+                pair = Pair(self.reference, self.port, other.map)
+                wrong = {n: True for n in pair.map.targets if self.pair.is_same(n) and not pair.is_same(n)}
+            if not wrong:
+                break
+            self.tally.findings += [(checks.loading_finding(pair, *item), None) for item in wrong.items()]
+            self.port = self.port.with_weights({**self.port.given, **{n: pair.mapped(n) for n in wrong}})
             self._pair({})
             judged = self._judge()
         if constant := constant_weights(self.pairing):

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
+import numpy as np
+
 from xcheck.engine.alignment import Alignment
 from xcheck.engine.graph import Graph
 from xcheck.engine.judge import Outcome
@@ -15,10 +17,12 @@ from xcheck.engine.probes import REAL
 from xcheck.engine.segments import Cutter, Segment
 from xcheck.engine.settling import Judged
 from xcheck.engine.trials import Request, Trials
+from xcheck.tape.data import Array
 
 _RESIZING = ("conv", "pool", "resize")
 _TIGHTEST = 3e-7
 _REACH = 3
+_MOST_VALUES = 1 << 22
 
 
 def refine(pair: Pair, segment: Segment, outcome: Outcome) -> list[Segment]:
@@ -99,6 +103,35 @@ def surroundings(judged: Judged, segment: Segment) -> Iterator[Segment]:
         if len(readers) != 1 or longer.output.how == "declared" or not is_formula(readers[0]):
             return
         longer = judged.joined(longer, readers[0])
+
+
+def first_astray(pair: Pair, region: Segment) -> int | None:
+    """The port's first op after the last values that occur anywhere in the reference's part.
+
+    It locates a fault where the sides share no whole tensor, as when one stacks what the other loops over.
+    """
+    trials, runs = Trials(pair, region), (pair.reference, pair.port)
+    inside = [run.graph.made_by(nodes) for run, nodes in zip(runs, region.nodes, strict=True)]
+    asked = trials.replays(Request(), trials.inputs(REAL))
+    theirs, ours = (
+        r.replay(replace(a, outputs=tuple(t))).values for r, a, t in zip(runs, asked, inside, strict=True)
+    )
+    if not theirs or sum(value.size for value in theirs) > _MOST_VALUES:
+        return None
+    known = np.sort(np.concatenate([value.reshape(-1) for value in theirs]))
+
+    def share(values: Array) -> float:
+        slack = _TIGHTEST * abs(values)
+        return float(np.mean(np.searchsorted(known, values - slack) < np.searchsorted(known, values + slack)))
+
+    samples = {
+        t: value[value != 0][:: 1 + value.size // 64] for t, value in zip(inside[1], ours, strict=False)
+    }
+    graph = pair.port.graph
+    right = {t for t, x in samples.items() if x.size > 3 and share(x) == 1 and share(x * 1.001) < 0.5}
+    right = {tensor for tensor in right if graph.computes(graph.producer[tensor])} - {region.output.port}
+    cone = graph.cone([region.output.port], {*right, *(link.port for link in region.inputs)})
+    return next((at for at in graph.after(right, cone.nodes) if graph.computes(at)), None)
 
 
 def first_broken(pair: Pair, segment: Segment, side: int) -> int | None:

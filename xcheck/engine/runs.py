@@ -47,6 +47,13 @@ class Run:
     def weight(self, name: str) -> Array:
         return self.given[name] if name in self.given else self.own[name].value
 
+    def learns(self, name: str) -> bool:
+        """In a model that is frozen as a whole, as for inference, every parameter counts."""
+        weight = self.own[name]
+        return weight.trainable or (
+            weight.parameter and not any(other.trainable for other in self.own.values())
+        )
+
     def replay(self, replay: Replay) -> Replayed:
         return self.side.replay([replay])[0]
 

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
 from xcheck.engine.graph import Graph
 from xcheck.engine.links import Link
@@ -73,7 +75,9 @@ class Cutter:
         """
         links = sorted((link for link in self._order if link.how != "input"), key=self._position)
         bits = {link: 1 << at for link, at in self._order.items()}
-        free, between, inner = dict(bits), dict[Link, tuple[Link, ...]](), set[Link]()
+        free = dict(bits)  # Each link, and those that it comes from without passing a kernel.
+        sources: dict[Link, tuple[Link, ...]] = {}
+        inner: set[Link] = set()
         for link in links:
             segment = self.cut(link)
             nodes = [(self.reference, at) for at in segment.reference] + [
@@ -81,22 +85,19 @@ class Cutter:
             ]
             if link.how == "matched" and not any(graph.computes(at) for graph, at in nodes):
                 inner.add(link)
-            seen = shared = 0
-            for source in segment.inputs if segment.is_closed else ():
-                shared, seen = shared | (seen & free[source]), seen | free[source]
-            pending = list(segment.inputs) if shared else []
-            while pending:
-                source = pending.pop()
-                if (
-                    free[source] & shared
-                    and not bits[source] & shared
-                    and source.how in ("matched", "forced")
-                ):
-                    pending += [] if source in inner else between.get(source, ())
-                    inner.add(source)
-            between[link] = segment.inputs
+            inputs = set(segment.inputs if segment.is_closed else ())
+            while related := [
+                a for a in inputs if a in sources and any(free[a] & free[b] for b in inputs if b is not a)
+            ]:
+                latest = max(related, key=self._position)
+                if free[latest] == bits[latest]:
+                    break
+                inner.add(latest)
+                inputs = inputs - {latest} | set(sources[latest])
+            if link.how != "declared":
+                sources[link] = segment.inputs
             if not any(graph.has_kernel(graph.nodes[at]) for graph, at in nodes):
-                free[link] |= seen
+                free[link] |= reduce(or_, (free[source] for source in segment.inputs), 0)
         found = {link: self.cut(link, inner) for link in links if link not in inner}
         needed = {link for link in found if link.how == "declared"}
         is_open = not needed  # The port raised, and has no outputs.

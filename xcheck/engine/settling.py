@@ -67,9 +67,11 @@ class Judged:
             longer = self.joined(segment, reader)
             outcome = self._judge(longer)
             is_failing = self.outcomes[reader].state == "differs"
+            # A gradient may be made good some ops later, as that of a stopped mean is by the variance's sum.
+            goes_on = is_failing or (self.outcomes[reader].state == "agrees" and outcome.is_gradient)
             if outcome.state == "agrees" and (is_failing or outcome.error < _VANISHED * min(error, 1e-4)):
                 cleared.append(reader)
-            elif is_failing and (further := self._undone_later(longer, error, reach - 1)) is not None:
+            elif goes_on and (further := self._undone_later(longer, error, reach - 1)) is not None:
                 cleared += [reader, *further]
             else:
                 return None

@@ -58,14 +58,14 @@ class Trials:
     def shared_parameters(self) -> tuple[list[str], list[str]]:
         """Those whose gradients can be compared: both sides learn them, and they hold the same values."""
         pair = self.pair
-        ours = [name for name in self.weights[1] if pair.port.own[name].parameter and pair.is_same(name)]
+        ours = [name for name in self.weights[1] if pair.port.learns(name) and pair.is_same(name)]
         theirs = [
             name
             for name in self.weights[0]
-            if pair.reference.own[name].parameter
+            if pair.reference.learns(name)
             and (pieces := pair.map.out_of(name))
             and sum(piece.here.size for piece in pieces) >= pair.reference.own[name].value.size
-            and all(pair.port.own[piece.port].parameter and pair.is_same(piece.port) for piece in pieces)
+            and all(pair.port.learns(piece.port) and pair.is_same(piece.port) for piece in pieces)
         ]
         return theirs, ours
 

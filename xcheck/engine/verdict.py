@@ -1,12 +1,13 @@
 """Everything that a judged pair has to say, and the checks on the model as a whole."""
 
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from xcheck.causes import precision
 from xcheck.engine.findings import Failing
-from xcheck.engine.judge import judge
+from xcheck.engine.judge import Outcome, judge
 from xcheck.engine.links import Link
 from xcheck.engine.measure import FAINT, FAULT_SCORE, ROUNDING_CREDIT, distance, norm, ratio, relative
 from xcheck.engine.places import place_of
@@ -24,14 +25,23 @@ def tell(judged: Judged, outputs: Sequence[Link], tally: Tally, explained: Colle
     """`explained` segments already have a finding about their weights."""
     pair = judged.pair
     failing = {segment: outcome for segment, outcome in judged.failing().items() if segment not in explained}
-    if (
-        failing
-        and all(outcome.is_gradient for outcome in failing.values())
-        and _gradients_agree(judged, outputs)
-    ):
-        places = _places(judged, failing)
-        tally.notes.append(f"gradients differ inside {places}, which cancels out in the whole model")
-        failing = {}
+    lacking = [segment for segment, outcome in judged.outcomes.items() if outcome.lacks_gradients]
+    if (failing or lacking) and not explained and all(outcome.is_gradient for outcome in failing.values()):
+        # The sides may stop one gradient at two places, and some segments have no gradients of their own.
+        whole = _whole_gradients(judged, outputs)
+        least = min([FAINT, *(outcome.error / 100 for outcome in failing.values())])
+        if whole and whole.state == "agrees" and not whole.lacks_gradients and whole.error < least:
+            if failing:
+                tally.notes.append(
+                    f"gradients differ inside {_places(judged, failing)}, which cancels out in the end"
+                )
+            failing, lacking = {}, []
+        elif whole and whole.is_gradient and not failing and not judged.ties:
+            failing[lacking[0]] = judged.outcomes[lacking[0]] = whole
+    if lacking := [segment for segment in lacking if segment not in failing]:
+        tally.not_compared.append(
+            f"gradients in {_places(judged, lacking)}: they could not be taken on both sides"
+        )
     for segment in failing:
         Failing(judged, segment, tally).report()
     skipped = [s for s, outcome in judged.outcomes.items() if outcome.state == "skipped"]
@@ -70,16 +80,13 @@ def _places(judged: Judged, segments: Iterable[Segment]) -> str:
     return listed(str(Failing(judged, segment, Tally())) for segment in segments)
 
 
-def _gradients_agree(judged: Judged, outputs: Sequence[Link]) -> bool:
-    """End to end. The sides may stop one gradient at two different places."""
+def _whole_gradients(judged: Judged, outputs: Sequence[Link]) -> Outcome | None:
+    """The worst outcome of the outputs, each judged end to end."""
     pair = judged.pair
-    starts = {link for segment in judged.outcomes for link in segment.inputs if link.how == "input"}
-    cutter = Cutter(pair.reference.graph, pair.port.graph, sorted(starts, key=lambda link: link.port))
-    whole = [judge(Trials(pair, cutter.cut(link)), [REAL]) for link in outputs]
-    least = min(outcome.error for outcome in judged.failing().values())
-    return bool(whole) and all(
-        o.state == "agrees" and not o.lacks_gradients and o.error < min(least / 100, FAINT) for o in whole
-    )
+    starts = [link for link in judged.cutter.links if link.how == "input"]
+    cutter = Cutter(pair.reference.graph, pair.port.graph, starts)
+    whole = (judge(Trials(pair, replace(cutter.cut(link), is_closed=True)), [REAL]) for link in outputs)
+    return max(whole, key=lambda o: (o.state != "agrees", o.lacks_gradients, o.error), default=None)
 
 
 def _list_gaps(judged: Judged, tally: Tally) -> None:
@@ -95,11 +102,6 @@ def _list_gaps(judged: Judged, tally: Tally) -> None:
             tally.not_compared.append(
                 f"the inside of {places} in {run.name}: opaque, so compared at its edges"
             )
-    agreeing = [(s, outcome) for s, outcome in judged.outcomes.items() if outcome.state == "agrees"]
-    if lacking := [segment for segment, outcome in agreeing if outcome.lacks_gradients]:
-        tally.not_compared.append(
-            f"gradients in {_places(judged, lacking)}: they could not be taken on both sides"
-        )
 
 
 def _check_untouched(run: Run, tally: Tally) -> None:

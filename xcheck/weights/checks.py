@@ -18,41 +18,36 @@ from xcheck.report.data import Finding
 from xcheck.tape.data import Array
 
 
-def misloaded(judged: Judged) -> tuple[list[Finding], dict[str, Array]]:
-    """The port's own weights that make a segment diverge, and the values that they should have."""
-    pair = judged.pair
-    findings, repairs = [], dict[str, Array]()
+def misloaded(judged: Judged) -> dict[str, bool]:
+    """The port's own weights that make a segment diverge, and whether the reference's values repair it."""
+    pair, found = judged.pair, dict[str, bool]()
     for segment, outcome in judged.failing().items():
         trials = Trials(pair, segment)
         theirs, ours = trials.weights
         wrong = {
-            n: pair.mapped(n)
-            for n in ours
-            if n in pair.map.targets and not pair.is_same(n) and n not in repairs
+            name: pair.mapped(name) for name in ours if name in pair.map.targets and not pair.is_same(name)
         }
         # Where one side has folded weights together, their values are not meant to be equal.
         if outcome.is_gradient or not wrong or _unpaired(pair, theirs, ours):
             continue
-        expected = pair.reference.graph.values[segment.output.reference]
         vectors = {name: value for name, value in wrong.items() if value.ndim == 1}
-        as_is, partly, repaired = (_output(trials, {**repairs, **fed}) for fed in ({}, vectors, wrong))
+        as_is, partly, repaired = (_output(trials, fed) for fed in ({}, vectors, wrong))
         if as_is is None or partly is None or repaired is None or relative(as_is, repaired) < FAINT / 100:
             continue
-        if relative(as_is, partly) < FAINT / 100:  # Redundant biases, shared out in another way.
-            wrong = {name: value for name, value in wrong.items() if name not in vectors}
-        error = relative(expected, repaired)
-        confirmed = error < relative(expected, as_is) / 10
-        for name, value in wrong.items():
-            cause, diagnosis = causes.wrong_weight(
-                value, pair.port.weight(name), pair.map.sources(name), confirmed
-            )
-            finding = weight_finding(pair.port, name, cause, diagnosis)
-            source = next(iter(pair.map.sources(name)), None)
-            findings.append(
-                replace(finding, reference_tensor=source, error=relative(value, pair.port.weight(name)))
-            )
-        repairs |= wrong
-    return findings, repairs
+        is_redundant = relative(as_is, partly) < FAINT / 100  # Biases that are shared out in another way.
+        expected = pair.reference.graph.values[segment.output.reference]
+        confirmed = relative(expected, repaired) < relative(expected, as_is) / 10
+        for name in (name for name in wrong if not (is_redundant and name in vectors)):
+            # The port's code may well expect its own order.
+            if confirmed or not causes.is_reordering(wrong[name], pair.port.weight(name)):
+                found[name] = confirmed or found.get(name, False)
+    return found
+
+
+def loading_finding(pair: Pair, name: str, confirmed: bool) -> Finding:
+    wanted, held, sources = pair.mapped(name), pair.port.weight(name), pair.map.sources(name)
+    finding = weight_finding(pair.port, name, *causes.wrong_weight(wanted, held, sources, confirmed))
+    return replace(finding, reference_tensor=next(iter(sources), None), error=relative(wanted, held))
 
 
 def missing(judged: Judged, *, copied: bool) -> dict[Segment, list[Finding]]:
@@ -86,6 +81,15 @@ def unpaired_alike(pair: Pair) -> str | None:
     if not ours or len(sizes) > 1:
         return None
     return f"the port's {listed(ours)} could not be paired with the reference's {listed(theirs)}; try `map`"
+
+
+def frozen_on_one_side(pair: Pair) -> list[str]:
+    return [
+        name
+        for source, targets in pair.map.origins.items()
+        for name in targets
+        if pair.port.learns(name) != pair.reference.learns(source)
+    ]
 
 
 def weight_finding(run: Run, name: str, cause: str, diagnosis: Diagnosis) -> Finding:

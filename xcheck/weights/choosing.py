@@ -62,7 +62,7 @@ def _repair(
     judged: Judged, pairing: Pairing, region: Segment, choices: Sequence[Choice]
 ) -> dict[Choice, int] | None:
     reference, port = judged.pair.reference, judged.pair.port
-    names = {name for name in port.graph.weights_of(region.port) if name in port.given}
+    names = port.graph.weights_of(region.port)
     inputs = {
         link.port: link.layout.to_port(reference.graph.values[link.reference]) for link in region.inputs
     }
@@ -75,7 +75,7 @@ def _repair(
 
     enough = min(MATCH, error({}) / 10)
     best: dict[Choice, int] | None = None
-    for changes in islice(_changes(pairing, choices), _MOST_TRIALS if names else 0):
+    for changes in islice(_changes(pairing, choices), _MOST_TRIALS):
         picks = {**pairing.chooser.picks, **{choice.key: option for choice, option in changes.items()}}
         moves = Pairing(pairing.reference, pairing.port, pairing.rules, picks).map
         if (

@@ -35,11 +35,12 @@ class Columns:
     def regated(self, order: tuple[int, ...]) -> "Columns":
         return Columns(self.kernel, self.places.reshape(len(order), -1)[list(order)].reshape(-1))
 
-    def positions(self, other: Kernel, rows: int) -> Places | None:
+    def positions(self, other: Kernel, rows: int, *, turned: bool = False) -> Places | None:
         """Against a dense layer, option 0 of `rows` puts a convolution's channels before its window."""
 
         def arrange(operand: Array) -> Array:
             kernel = self._of(self.kernel.canonical(operand))
+            kernel = kernel.T if turned else kernel
             return np.moveaxis(kernel, -2, 0) if kernel.ndim > len(other.shape) and rows == 0 else kernel
 
         positions = self.kernel.positions()
@@ -108,6 +109,10 @@ def _orders(group: Sequence[Columns]) -> Iterator[Sequence[Columns]]:
         yield from permutations(group)
         return
     yield group
+    # The same order in each cell of a bidirectional layer, or in each block's cross attention.
+    for size in (size for size in (2, 3, 4) if len(group) % size == 0):
+        for order in permutations(range(size)):
+            yield [group[start + at] for start in range(0, len(group), size) for at in order]
     yield [*group[len(group) // 2 :], *group[: len(group) // 2]]
     for first, second in list(combinations(range(len(group)), 2))[: 4 * _MOST_OPTIONS]:
         swapped = list(group)

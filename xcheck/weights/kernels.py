@@ -13,8 +13,8 @@ from xcheck.weights.columns import Columns, arrangements
 from xcheck.weights.uses import Kernel, Use
 
 _GATE_ORDERS: dict[int, list[tuple[int, ...]]] = {
-    3: [(0, 1, 2), (1, 0, 2)],  # rzn, zrn
-    4: [(0, 1, 2, 3), (0, 2, 1, 3), (0, 2, 3, 1), (0, 1, 3, 2)],  # ifgo, igfo, iofg, ifog
+    3: [(1, 0, 2)],  # zrn for rzn
+    4: [(0, 2, 1, 3), (0, 2, 3, 1), (0, 3, 1, 2), (0, 1, 3, 2)],  # igfo, iofg from either side, ifog
 }
 
 
@@ -74,12 +74,17 @@ class KernelPairs:
         self._waiting.remove(leader)
 
     def _regated(self, ours: Columns, theirs: Columns) -> tuple[Columns, Columns]:
-        """A hand-written cell against a stock one may use any stock order of gates."""
-        gates = ours.kernel.gates or theirs.kernel.gates
+        """A hand-written cell may use any stock order of gates."""
+        kernels = ours.kernel, theirs.kernel
         is_whole = len(ours) == ours.kernel.width == theirs.kernel.width
-        if not (gates and is_whole) or (ours.kernel.gates and theirs.kernel.gates):
+        if (
+            not is_whole
+            or all(k.gates for k in kernels)
+            or not any(k.gates or _is_in_loop(k) for k in kernels)
+        ):
             return ours, theirs
-        orders = _GATE_ORDERS[len(gates)]
+        counts = [len(k.gates) for k in kernels if k.gates] or [n for n in _GATE_ORDERS if len(ours) % n == 0]
+        orders = [(0,), *(order for count in counts for order in _GATE_ORDERS[count])]
         options = [
             (ours, theirs.regated(o)) if ours.kernel.gates else (ours.regated(o), theirs) for o in orders
         ]
@@ -99,6 +104,15 @@ class KernelPairs:
         source = next((c.kernel for c in self._free if _is_partner(c.kernel, theirs.kernel)), None)
         if mine and source and mine.fan_in == source.fan_in and self._rules.allows(mine.name, source.name):
             self._pair(Columns(mine, ours.places), Columns(source, theirs.places))
+
+
+def _is_in_loop(kernel: Kernel) -> bool:
+    """Whether it, or its partner, reads its own earlier result."""
+    uses, bits = kernel.uses, kernel.bit | (kernel.partner.bit if kernel.partner else 0)
+    later = (at for at, found in uses.kernels_at.items() if any(other.bit & bits for other in found))
+    return bool(kernel.partner) and any(
+        uses.upstream[t] & kernel.bit for at in later for t in uses.graph.nodes[at].inputs
+    )
 
 
 def _is_partner(kernel: Kernel, of: Kernel) -> bool:

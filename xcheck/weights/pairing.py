@@ -72,7 +72,15 @@ class Pairing:
         mine, source = ours.kernel, theirs.kernel
         # A convolution against a dense layer on its patches.
         rows = self.chooser.choose(mine, "rows", 2) if len(mine.shape) != len(source.shape) else 0
-        self._move(mine, source, partial(ours.positions, source, rows), partial(theirs.positions, mine, rows))
+        # A square kernel that reads another tensor here may have moved to the other factor of a product.
+        is_square = mine.shape == source.shape == (len(ours),) * 2
+        turned = is_square and self._kernels.distance(mine, source) and self.chooser.choose(mine, "axes", 2)
+        self._move(
+            mine,
+            source,
+            partial(ours.positions, source, rows, turned=bool(turned)),
+            partial(theirs.positions, mine, rows),
+        )
         # Where results are added, only the sum of their biases counts.
         targets = mine.biases or (mine.partner.biases if mine.partner else [])
         if targets and source.biases:

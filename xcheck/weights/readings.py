@@ -63,7 +63,9 @@ def _row_parts(kernels: Sequence[Kernel]) -> Iterator[_Reading]:
     """One kernel on concatenated inputs is the sum of a kernel on each."""
     for kernel in (k for k in kernels if k.role.axes.count("i") == 1 and not k.role.part):
         graph, axis = kernel.uses.graph, kernel.role.axes.index("i")
-        read = [graph.root(tensor) for tensor in graph.nodes[kernel.node].inputs if tensor in graph.data]
+        read = [
+            graph.root(tensor) for tensor in graph.nodes[kernel.node].inputs if tensor in kernel.uses.data
+        ]
         at = graph.producer.get(read[0])
         if at is None or graph.nodes[at].kind != "move":
             continue

@@ -9,8 +9,9 @@ from operator import or_
 
 import numpy as np
 
+from xcheck.engine.graph import Graph
 from xcheck.engine.runs import Run
-from xcheck.tape.data import Array, Node, Role, RoleName, Shape
+from xcheck.tape.data import Array, Node, Role, RoleName, Shape, is_float
 from xcheck.weights.elements import Places, indices, rearranged
 from xcheck.weights.positions import Positions
 
@@ -111,6 +112,7 @@ class Uses:
 
     def __init__(self, run: Run) -> None:
         self.run, self.graph, self.positions = run, run.graph, Positions(run)
+        self.data = _data_of(run.graph)
         self.kernels: list[Kernel] = []
         self.others: list[Use] = []
         self.kernels_at: dict[int, list[Kernel]] = defaultdict(list)
@@ -120,19 +122,17 @@ class Uses:
         self.input_bits = (1 << len(inputs)) - 1
         """The lowest bits stand for the inputs, alike on both sides."""
         self._known: dict[object, Use] = {}
-        meetings = [
-            at for at in self.graph.live if not self.graph.data.isdisjoint(self.graph.nodes[at].inputs)
-        ]
+        meetings = [at for at in self.graph.live if not self.data.isdisjoint(self.graph.nodes[at].inputs)]
         for at in meetings:
             self._note_kernels(at)
-        self._contracted = {name for k in self.kernels for name in k.sources}
+        self._contracted = {name for k in self.kernels for name in self._sources(k.tensor)}
         for at in meetings:
             self._note_others(at)
         self._take_whole()
 
     def _operands(self, node: Node) -> list[int]:
         graph = self.graph
-        return [at for at, t in enumerate(node.inputs) if t in graph.weighted and t not in graph.data]
+        return [at for at, t in enumerate(node.inputs) if t in graph.weighted and t not in self.data]
 
     def _sources(self, tensor: int) -> list[str]:
         graph = self.graph
@@ -147,9 +147,8 @@ class Uses:
             is_product = "i" not in role.axes and "k" not in role.axes
             if role.name != "kernel" or role.operand not in operands or is_product:
                 continue
-            name = (
-                self.positions.carriers(node.inputs[role.operand]) or self._sources(node.inputs[role.operand])
-            )[0]
+            if not (name := next(iter(self.positions.carriers(node.inputs[role.operand])), None)):
+                continue  # A product of weights, which are paired one by one.
             tensor, role = self._with_all_gates(name, node.inputs[role.operand], role)
             key = self.positions.key(tensor), role.axes, str(role.part)
             if not isinstance(kernel := self._known.get(key), Kernel):
@@ -179,7 +178,7 @@ class Uses:
         return self.graph.tape.weights[name], replace(role, axes="oi" if np.ptp(places[0][0]) else "io")
 
     def _note_partners(self, node: Node) -> None:
-        summed = [self._host(tensor, sliced=True) for tensor in node.inputs if tensor in self.graph.data]
+        summed = [self._host(tensor, sliced=True) for tensor in node.inputs if tensor in self.data]
         first, second = summed if len(summed) == 2 else (None, None)
         is_pair = first and second and first.name != second.name and first.width == second.width
         if first and second and is_pair and first.partner is second.partner is None:
@@ -188,11 +187,14 @@ class Uses:
     def _host(self, tensor: int, *, sliced: bool = False) -> Kernel | None:
         """The kernel of whose result this tensor is a shifted or rearranged form."""
         graph = self.graph
-        while (at := graph.producer.get(tensor)) is not None:
+        # A result that goes two ways may get another bias on each.
+        while (at := graph.producer.get(tensor)) is not None and (sliced or len(graph.readers[tensor]) == 1):
             if at in self.kernels_at:
                 return self.kernels_at[at][0] if len(self.kernels_at[at]) == 1 else None
             node = graph.nodes[at]
-            sources = [source for source in node.inputs if source in graph.signals]
+            sources = [
+                source for source in node.inputs if source in self.data and is_float(graph.values[source])
+            ]
             is_kept = graph.viewed(tensor) is not None or (
                 sliced and node.kind == "move" and len(sources) == 1
             )
@@ -224,10 +226,14 @@ class Uses:
     def _attach(self, bias: Use, at: int) -> None:
         node = self.graph.nodes[at]
         fused = [k for k in self.kernels_at.get(at, ()) if k.role.unit == bias.role.unit]
-        shifted = [t for t in node.inputs if t in self.graph.data and node.kind == "add"]
+        shifted = [t for t in node.inputs if t in self.data and node.kind == "add"]
         host = fused[0] if fused else self._host(shifted[0]) if shifted else None
-        if host and host.width == bias.value.size:
-            bias.host = host
+        if host is None or host.width != bias.value.size:
+            return
+        # Two biases are a sum only if both are added to the same call of the kernel.
+        since = range(host.biases[0].node + 1, at + 1) if host.biases else ()
+        if not any(host in self.kernels_at.get(later, ()) for later in since):
+            bias.host, bias.node = host, at
             host.biases.append(bias)
 
     def _entries(self, node: Node, operand: int, stated: list[Role]) -> Iterator[tuple[str, int, Role]]:
@@ -274,6 +280,22 @@ class Uses:
                 whole = self.graph.tape.weights[name]
                 self.others.append(replace(first, name=name, role=Role(0, first.role.name), tensor=whole))
         self.others.sort(key=lambda use: use.node)
+
+
+def _data_of(graph: Graph) -> set[int]:
+    """What weights are applied to: the inputs, and constants that pass through layers, as positions may."""
+    data = set(graph.data)
+    for node in (graph.nodes[at] for at in graph.live):
+        operands = [node.inputs[role.operand] for role in node.roles if role.name == "kernel"]
+        if data.isdisjoint(node.inputs) and not graph.weighted.isdisjoint(operands):
+            # Zeros are a recurrent layer's first state, which will be data on the next turn.
+            fixed = (t for t in node.inputs if t not in graph.weighted and is_float(graph.values[t]))
+            data.update(
+                tensor for tensor in fixed if graph.values[tensor].any() and graph.values[tensor].ndim > 1
+            )
+        if not data.isdisjoint(node.inputs):
+            data.update(node.outputs)
+    return data
 
 
 def _role_of(passed: list[str], node: Node, operand: int) -> RoleName:

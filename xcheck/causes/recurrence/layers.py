@@ -86,7 +86,7 @@ class _Finder:
     def _operand(self, at: int) -> int:
         node = self.graph.nodes[at]
         contracted = [node.inputs[role.operand] for role in node.roles if role.name == "kernel"]
-        return next(t for t in (*contracted, *node.inputs) if t in self.graph.data)
+        return next(t for t in (*contracted, *node.inputs) if t in self.uses.data)
 
     def _stacked(self, tensors: Sequence[int]) -> Array | None:
         """One tensor for each step, as (batch, time, features)."""
