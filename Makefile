@@ -7,7 +7,7 @@ demo: .venv/.installed
 	$(BIN)/xcheck run cases/gelu.yaml
 
 test: .venv/.installed
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -254,3 +254,15 @@ def test_a_gradient_that_no_single_segment_can_show():
 
     report = compare(lambda x, y: torch.tanh(x) + torch.tanh(y), port, normal(6, 8), normal(6, 8, seed=1))
     assert only(report).phase == "gradient"
+
+
+def test_a_slope_that_the_real_input_never_reaches():
+    def parts():
+        layers = mlp()
+        nn.init.uniform_(layers["a"].bias, 20, 21)
+        return layers
+
+    report = compare_code(
+        lambda m, x: m.b(F.leaky_relu(m.a(x))), lambda m, x: m.b(m.a(x).relu()), parts, normal(4, 8)
+    )
+    assert report.verdict == "diverged"

@@ -19,7 +19,7 @@ from xcheck.engine.measure import (
     ratio,
     relative,
 )
-from xcheck.engine.probes import LARGE, REAL, SHRUNK, SMALL, Probe
+from xcheck.engine.probes import ANY_SIGN, LARGE, REAL, SHRUNK, SMALL, Probe
 from xcheck.engine.segments import has_attention, is_affine
 from xcheck.engine.trials import OUTPUT, Request, Result, Trials
 from xcheck.tape.data import Array, is_float
@@ -117,7 +117,20 @@ def probes_for(trials: Trials) -> list[Probe]:
             probes.append(SHRUNK)
     # Scores this large would outweigh a mask's fill value.
     is_masked = any(has_attention(*side) or _has_kind(*side, "opaque", "rnn") for side in sides)
-    return probes if is_masked else [*probes, LARGE]
+    if is_masked:
+        return probes
+    return [*probes, LARGE, *(ANY_SIGN if _is_one_signed_by_chance(trials) else ())]
+
+
+def _is_one_signed_by_chance(trials: Trials) -> bool:
+    """What a layer with weights gives could have either sign, unlike what a ReLU gives."""
+    graph = trials.pair.reference.graph
+    makers = [graph.producer.get(graph.root(link.reference)) for link in trials.segment.inputs]
+    for node in (None if at is None else graph.nodes[at] for at in makers):
+        is_layer = node and node.kind in ("matmul", "conv", "norm", "add")
+        if not (node and is_layer and any(t in graph.weighted and t not in graph.data for t in node.inputs)):
+            return False
+    return not all(x.min() < 0 < x.max() for x in trials.inputs(REAL))
 
 
 def noise_floor(trials: Trials, value: Array, *, exact: bool) -> float:

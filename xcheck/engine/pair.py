@@ -42,15 +42,11 @@ class Pair:
     ) -> tuple[list[Replayed], list[Replayed]]:
         """The reference's replays come with keys, under which its run may keep them."""
 
-        def remembered() -> list[Replayed]:
-            memo = {} if self.reference.memo is None else self.reference.memo
-            if missing := [key for key in reference if key not in memo]:
-                memo.update(
-                    zip(missing, self.reference.side.replay([reference[k] for k in missing]), strict=True)
-                )
-            return [memo[key] for key in reference]
-
-        return both(remembered, lambda: self.port.side.replay(port), at_once=self.port.is_remote)
+        return both(
+            lambda: self.reference.remembered(reference),
+            lambda: self.port.side.replay(port),
+            at_once=self.port.is_remote,
+        )
 
 
 def _is_close(first: Array, second: Array) -> bool:

@@ -34,6 +34,12 @@ class Probe:
             return tuple(np.asarray(x * factor) for x in centred)
 
 
+class _Drawn(Probe):
+    def apply(self, inputs: Sequence[Array]) -> tuple[Array, ...]:
+        draw = np.random.default_rng(5).standard_normal
+        return tuple(np.asarray(self.scale * draw(x.shape, np.float32)) for x in inputs)
+
+
 REAL = Probe(None)
 SMALL = Probe("small inputs", scale=2.0**-8)
 """Shows an epsilon."""
@@ -41,5 +47,7 @@ SHRUNK = Probe("small inputs and weights", scale=2.0**-8, weight_scale=2.0**-8)
 """Shows an epsilon behind a bias."""
 LARGE = Probe("large inputs", scale=16.0, has_gradients=False)
 """Shows a clip or a cap."""
+ANY_SIGN = tuple(_Drawn("random inputs", scale=scale, has_gradients=False) for scale in (4.0, -4.0))
+"""Show a slope or a cap on the side of zero that the real input happens to miss."""
 JITTERED = Probe("inputs with a little noise", noise=1e-7)
 """Steps off the kinks, where frameworks choose different gradients."""

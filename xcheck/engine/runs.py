@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from threading import Lock
 from typing import TypeVar
 
 from xcheck.engine.graph import Graph
@@ -28,6 +29,7 @@ class Run:
     memo: dict[object, Replayed] | None = None
     """Replays kept for the next port, where one reference meets several."""
     _outputs: dict[str, dict[str, Array]] = field(default_factory=dict)
+    _lock: Lock = field(default_factory=Lock)
 
     @classmethod
     def of(cls, name: str, side: Side, inputs: Inputs, given: Mapping[str, Array], is_remote: bool) -> "Run":
@@ -56,6 +58,13 @@ class Run:
 
     def replay(self, replay: Replay) -> Replayed:
         return self.side.replay([replay])[0]
+
+    def remembered(self, replays: Mapping[object, Replay]) -> list[Replayed]:
+        with self._lock:
+            memo = {} if self.memo is None else self.memo
+            if missing := [key for key in replays if key not in memo]:
+                memo.update(zip(missing, self.side.replay([replays[key] for key in missing]), strict=True))
+            return [memo[key] for key in replays]
 
     # Not cached properties: before Python 3.12 they share one lock, and the sides would take turns.
     def untouched(self) -> dict[str, Array]:

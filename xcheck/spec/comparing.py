@@ -1,9 +1,7 @@
 """Two sides of a spec go through the same engine as users' models, with the cuts and the map known."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from xcheck.causes.weights import MISSING
 from xcheck.engine.judge import judge
@@ -11,7 +9,7 @@ from xcheck.engine.layout import Layout
 from xcheck.engine.links import Link
 from xcheck.engine.measure import FAINT, relative
 from xcheck.engine.pair import Pair
-from xcheck.engine.probes import REAL, Probe
+from xcheck.engine.probes import ANY_SIGN, REAL
 from xcheck.engine.runs import Run
 from xcheck.engine.segments import Cutter, Segment
 from xcheck.engine.settling import Judged
@@ -23,19 +21,9 @@ from xcheck.report.data import Finding
 from xcheck.spec.plan import Layer
 from xcheck.spec.program import Program
 from xcheck.spec.sides import Builder, file_of
-from xcheck.tape.data import Array, is_float
+from xcheck.tape.data import is_float
 
 _CLEARLY_FURTHER, _ROUNDED_CONSTANTS = 10, 1e-8
-
-
-class _Drawn(Probe):
-    def apply(self, inputs: Sequence[Array]) -> tuple[Array, ...]:
-        draw = np.random.default_rng(5).standard_normal
-        return tuple(self.scale * draw(x.shape, np.float32) for x in inputs)
-
-
-_ANY_SIGN = [_Drawn("random inputs", scale=scale, has_gradients=False) for scale in (4.0, -4.0)]
-"""A layer must be the spec's even where the drawn weights leave its input of one sign, or zero."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +71,8 @@ def compare(builder: Builder, reference: Recorded, port: Recorded) -> Tally:
     judged = Judged(pair, Cutter(reference.run.graph, port.run.graph, links))
     for segment, outcome in judged.outcomes.items():
         if outcome.state == "agrees" and segment.output.name in port.program.literal and segment.inputs:
-            again = judge(Trials(pair, segment), [REAL, *_ANY_SIGN])
+            # A layer must be the spec's even on values that the layer before it never gives.
+            again = judge(Trials(pair, segment), [REAL, *ANY_SIGN])
             judged.outcomes[segment] = (
                 again if again.state == "differs" and not again.is_gradient else outcome
             )

@@ -42,7 +42,8 @@ class Worker:
                 stdout=log,
                 stderr=log,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, "TMPDIR": self._folder.name},
+                # Threads that spin while they wait would take the cores from the other workers.
+                env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "TMPDIR": self._folder.name},
                 start_new_session=True,
             )
         self._channel = Channel(ours, self._folder.name)
