@@ -34,7 +34,7 @@ class Guard(Tap):
     def __init__(self) -> None:
         super().__init__()
         self.made_variables: dict[int, Any] = {}
-        """By the ids of their handles. What a layer assigns to them as it builds must stay."""
+        """By the ids of their handles. What is assigned to them before they are first read must stay."""
         self._saved: dict[int, tuple[Any, Any]] = {}
         self._draws = 0
 
@@ -43,7 +43,8 @@ class Guard(Tap):
 
     def execute(self, op: Op, tensors: list[Any]) -> list[Any]:
         with self.paused():
-            self.save(tensors)
+            is_building = op.name == "AssignVariableOp" and id(tensors[0]) in self.made_variables
+            self.save([] if is_building else tensors)
             results = self._draw(op, tensors) if op.name in _STATELESS else kernels.run(op, tensors)
         if op.name == "VarHandleOp":
             self.made_variables[id(results[0])] = results[0]
@@ -54,7 +55,7 @@ class Guard(Tap):
         for handle in tensors:
             if handle.dtype is not tf.resource or id(handle) in self._saved or not variable_dtype(handle):
                 continue
-            if id(handle) not in self.made_variables and tf.raw_ops.VarIsInitializedOp(resource=handle):
+            if tf.raw_ops.VarIsInitializedOp(resource=handle):
                 self._saved[id(handle)] = handle, read(handle)
 
     def _draw(self, op: Op, tensors: list[Any]) -> list[Any]:

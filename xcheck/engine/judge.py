@@ -19,7 +19,7 @@ from xcheck.engine.measure import (
     ratio,
     relative,
 )
-from xcheck.engine.probes import ANY_SIGN, LARGE, REAL, SHRUNK, SMALL, Probe
+from xcheck.engine.probes import ANY_SIGN, LARGE, NEGATED, REAL, SHRUNK, SMALL, Probe
 from xcheck.engine.segments import has_attention, is_affine
 from xcheck.engine.trials import OUTPUT, Request, Result, Trials
 from xcheck.tape.data import Array, is_float
@@ -114,7 +114,8 @@ def probes_for(trials: Trials) -> list[Probe]:
     if any(graph.has_kernel(graph.nodes[at]) for graph, nodes in sides for at in nodes):
         theirs, ours = trials.weights
         if all(map(pair.is_same, ours)) and all(name in pair.map.origins for name in theirs):
-            probes.append(SHRUNK)
+            has_roots = any(_has_kind(*side, "root", "norm", "opaque") for side in sides)
+            probes += [SHRUNK] if has_roots else [SHRUNK, NEGATED]
     # Scores this large would outweigh a mask's fill value.
     is_masked = any(has_attention(*side) or _has_kind(*side, "opaque", "rnn") for side in sides)
     if is_masked:

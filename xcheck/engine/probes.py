@@ -45,6 +45,8 @@ SMALL = Probe("small inputs", scale=2.0**-8)
 """Shows an epsilon."""
 SHRUNK = Probe("small inputs and weights", scale=2.0**-8, weight_scale=2.0**-8)
 """Shows an epsilon behind a bias."""
+NEGATED = Probe("weights of the opposite sign", weight_scale=-1.0, has_gradients=False)
+"""Shows the side of an activation that a large bias keeps out of reach."""
 LARGE = Probe("large inputs", scale=16.0, has_gradients=False)
 """Shows a clip or a cap."""
 ANY_SIGN = tuple(_Drawn("random inputs", scale=scale, has_gradients=False) for scale in (4.0, -4.0))
