@@ -145,3 +145,18 @@ def test_a_weight_that_one_side_freezes_and_the_other_detaches():
     report = compare(reference, port, normal(6, 8))
     assert_clean(report)
     assert report.not_compared == ("gradients for norm.weight, which only one side trains",)
+
+
+def test_padded_positions_that_are_masked_out_later_beside_another_fault():
+    def forward(fill, last):
+        def run(m, x, mask):
+            h = torch.where(mask[..., None], m.a(x).tanh(), fill)
+            return last(m.b(m.norm(h)).mul(mask[..., None]).sum(1))
+
+        return run
+
+    mask = np.arange(6) < np.array([[6], [3]])
+    report = compare_code(
+        forward(0.0, torch.tanh), forward(torch.arange(16.0), torch.sin), parts, normal(2, 6, 8), mask
+    )
+    assert [finding.tensor for finding in report.findings] == ["sin"]

@@ -108,3 +108,11 @@ def test_assert_equivalent():
     assert xcheck.assert_equivalent(nn.Tanh(), lambda x: torch.tanh(x), normal(6, 8)).verdict == "equivalent"
     with pytest.raises(AssertionError, match="diverged"):
         xcheck.assert_equivalent(nn.Tanh(), nn.Sigmoid(), normal(6, 8))
+
+
+def test_a_fast_path_that_changes_the_result_is_the_runtimes_fault():
+    def port(x):
+        return torch.tanh(x) * (1.0 if torch.is_grad_enabled() else 1.1)
+
+    [finding] = compare(nn.Tanh(), port, normal(6, 8)).findings
+    assert (finding.side, finding.cause) == ("port", "optimised-run")

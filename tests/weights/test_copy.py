@@ -207,3 +207,24 @@ def test_what_a_layer_assigns_as_it_builds_is_kept():
             return keras.ops.take(x, self.order, axis=-1)
 
     assert_clean(compare(Shuffle(), lambda x: torch.flip(x, [-1]), X))
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_norm_that_is_folded_into_the_kernel_at_each_call(bias):
+    def folded(m, x):
+        scale = m.norm.weight * torch.rsqrt(m.norm.running_var + m.norm.eps)
+        shift = ((m.conv.bias if bias else 0) - m.norm.running_mean) * scale + m.norm.bias
+        return F.conv1d(x, m.conv.weight * scale[:, None, None], shift).tanh()
+
+    def model(forward):
+        return net(forward, conv=nn.Conv1d(5, 4, 3, bias=bias), norm=nn.BatchNorm1d(4))
+
+    assert_clean(compare(model(lambda m, x: m.norm(m.conv(x)).tanh()), model(folded), X))
+
+
+def test_a_layer_scale_that_is_folded_into_the_kernel():
+    def model(forward):
+        return net(forward, fc=nn.Linear(8, 8), gain=nn.Parameter(torch.full((8,), 1e-6)))
+
+    folded = model(lambda m, x: F.linear(x, m.gain[:, None] * m.fc.weight, m.gain * m.fc.bias))
+    assert_clean(compare(model(lambda m, x: m.fc(x) * m.gain), folded, X))

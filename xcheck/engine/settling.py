@@ -2,15 +2,21 @@
 
 from collections import defaultdict
 
+import numpy as np
+
 from xcheck.engine.judge import Outcome, judge
 from xcheck.engine.links import Link
+from xcheck.engine.measure import FAINT, FAULT_SCORE, UNIT, norm, relative
 from xcheck.engine.pair import Pair
 from xcheck.engine.probes import JITTERED, REAL
 from xcheck.engine.segments import Cutter, Segment, is_affine
-from xcheck.engine.trials import Trials
+from xcheck.engine.trials import Request, Trials
+from xcheck.tape.protocol import Replay
 
 _REACH = 3
 _VANISHED = 1e-2
+_SOME = 0.1
+_NO_EFFECT = 1e-13
 
 
 class Judged:
@@ -25,6 +31,8 @@ class Judged:
         self.readers: dict[Link, list[Segment]] = defaultdict(list)
         self.ties: list[Segment] = []
         """Their gradients differ only exactly at a kink."""
+        self.unread: list[Segment] = []
+        """They differ only in elements that reach no output, such as padded positions."""
         for segment in segments:
             for link in segment.inputs:
                 self.readers[link].append(segment)
@@ -51,6 +59,9 @@ class Judged:
         outcome = self.outcomes[segment]
         if (cleared := self._undone_later(segment, outcome.error, _REACH)) is not None:
             self.outcomes |= dict.fromkeys([segment, *cleared], Outcome("agrees"))
+        elif self._is_unread(segment, outcome):
+            self.outcomes[segment] = Outcome("agrees", lacks_gradients=self.pair.has_gradients)
+            self.unread.append(segment)
         elif (outcome.probe is not REAL or outcome.is_gradient) and self._is_out_of_range(segment):
             self.outcomes[segment] = Outcome("agrees")
         elif outcome.is_gradient and self._is_tie(segment, outcome):
@@ -77,6 +88,29 @@ class Judged:
                 return None
         return cleared
 
+    def _is_unread(self, segment: Segment, outcome: Outcome) -> bool:
+        """Whether only some elements differ, and neither side's outputs depend on those at all."""
+        if outcome.is_gradient or outcome.probe is not REAL or segment.output.how == "declared":
+            return False
+        theirs, ours = (result.output for result in Trials(self.pair, segment).run(Request())[0])
+        if theirs is None or ours is None or theirs.shape != ours.shape:
+            return False
+        is_same = np.abs(ours - theirs) <= FAULT_SCORE**2 * UNIT * norm(theirs) / theirs.size**0.5
+        if is_same.all() or np.mean(is_same & (theirs != 0)) < _SOME:
+            return False
+        both = theirs, np.where(is_same, theirs, ours)
+        forms = both, map(segment.output.layout.to_port, both)
+        for run, tensor, values in zip(
+            (self.pair.reference, self.pair.port), segment.ends, forms, strict=True
+        ):
+            later = tuple(run.graph.after([tensor], run.graph.live))
+            first, second = run.side.replay(
+                [Replay(later, {tensor: x}, run.graph.ends, wide=True) for x in values]
+            )
+            if first.error or second.error or max(map(relative, first.values, second.values)) > _NO_EFFECT:
+                return False
+        return True
+
     def _is_out_of_range(self, segment: Segment) -> bool:
         """After a sigmoid or a softmax, the probes leave the range on which the sides need to agree."""
         graph, longer = self.pair.reference.graph, segment
@@ -97,7 +131,7 @@ class Judged:
         return (
             bool(segment.inputs)
             and judge(Trials(self.pair, segment), [JITTERED]).state == "agrees"
-            and (outcome.error > 1e-5)
+            and outcome.error > FAINT
         )
 
     def _drop_inherited(self) -> None:

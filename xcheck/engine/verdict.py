@@ -50,6 +50,9 @@ def tell(judged: Judged, outputs: Sequence[Link], tally: Tally, explained: Colle
     if judged.ties:
         places = _places(judged, judged.ties)
         tally.notes.append(f"at exact ties and kinks, the frameworks choose different gradients in {places}")
+    if judged.unread:
+        places = _places(judged, judged.unread)
+        tally.notes.append(f"the sides differ in {places}, but only in elements that reach no output")
     _list_gaps(judged, tally)
     if pair.port.graph.tape.failure is None:
         both(pair.reference.untouched, pair.port.untouched, at_once=pair.port.is_remote)

@@ -1,6 +1,7 @@
 """What the names of parameters say. Names only break ties; values decide."""
 
 import re
+from functools import lru_cache
 
 _WORDS = {
     "query": ("q", "query", "queries", "wq"),
@@ -14,6 +15,7 @@ _RANKS = {label: rank for rank, label in enumerate(_WORDS)}
 _ATTENTION = ("query", "key", "value")
 
 
+@lru_cache(maxsize=4096)
 def label(name: str) -> str | None:
     """Which of several parallel projections a weight says that it is."""
     near = "_".join(re.split(r"[./]", name)[-2:])

@@ -9,14 +9,13 @@ from operator import or_
 
 import numpy as np
 
-from xcheck.engine.graph import Graph
 from xcheck.engine.runs import Run
-from xcheck.tape.data import Array, Node, Role, RoleName, Shape, is_float
+from xcheck.tape.data import Array, Node, Role, Shape, is_float
 from xcheck.weights.elements import Places, indices, rearranged
 from xcheck.weights.positions import Positions
+from xcheck.weights.routes import Route, data_of, routes
 
 _GATE_RANK = {gate: rank for order in ("ifgo", "rzn") for rank, gate in enumerate(order)}
-_SHIFTS, _SCALES = ("add", "sub"), ("mul", "div")
 
 
 @dataclass(eq=False)
@@ -112,7 +111,7 @@ class Uses:
 
     def __init__(self, run: Run) -> None:
         self.run, self.graph, self.positions = run, run.graph, Positions(run)
-        self.data = _data_of(run.graph)
+        self.data = data_of(run.graph)
         self.kernels: list[Kernel] = []
         self.others: list[Use] = []
         self.kernels_at: dict[int, list[Kernel]] = defaultdict(list)
@@ -125,7 +124,7 @@ class Uses:
         meetings = [at for at in self.graph.live if not self.data.isdisjoint(self.graph.nodes[at].inputs)]
         for at in meetings:
             self._note_kernels(at)
-        self._contracted = {name for k in self.kernels for name in self._sources(k.tensor)}
+        self._contracted = {name for k in self.kernels for name in k.sources}
         for at in meetings:
             self._note_others(at)
         self._take_whole()
@@ -133,10 +132,6 @@ class Uses:
     def _operands(self, node: Node) -> list[int]:
         graph = self.graph
         return [at for at, t in enumerate(node.inputs) if t in graph.weighted and t not in self.data]
-
-    def _sources(self, tensor: int) -> list[str]:
-        graph = self.graph
-        return graph.weights_of(graph.cone([tensor]).nodes) or [graph.weight_names[tensor]]
 
     def _note_kernels(self, at: int) -> None:
         node = self.graph.nodes[at]
@@ -187,8 +182,11 @@ class Uses:
     def _host(self, tensor: int, *, sliced: bool = False) -> Kernel | None:
         """The kernel of whose result this tensor is a shifted or rearranged form."""
         graph = self.graph
-        # A result that goes two ways may get another bias on each.
-        while (at := graph.producer.get(tensor)) is not None and (sliced or len(graph.readers[tensor]) == 1):
+        while (at := graph.producer.get(tensor)) is not None:
+            # A result that goes two ways may get another bias on each, unless it is only cut up.
+            readers = [graph.nodes[reader].kind for reader in graph.readers[tensor]]
+            if len(readers) > 1 and not (sliced and set(readers) == {"move"}):
+                return None
             if at in self.kernels_at:
                 return self.kernels_at[at][0] if len(self.kernels_at[at]) == 1 else None
             node = graph.nodes[at]
@@ -205,23 +203,38 @@ class Uses:
 
     def _note_others(self, at: int) -> None:
         node = self.graph.nodes[at]
-        upstream = max(self.upstream[tensor] for tensor in node.outputs) if node.outputs else 0
+        upstream = max((self.upstream[tensor] for tensor in node.outputs), default=0)
         for operand in self._operands(node):
-            stated = [role for role in node.roles if role.operand == operand]
-            if any(kernel.role.operand == operand for kernel in self.kernels_at.get(at, ())):
-                stated = [role for role in stated if role.name != "kernel"]
-                if not stated:
-                    continue
-            for name, entry, role in self._entries(node, operand, stated):
-                if name in self._contracted and role.name != "table" and not role.part:
-                    continue
-                key = self.positions.key(entry), str(role.part)
+            found = routes(self.run, node.inputs[operand])
+            is_folded = any(route.is_scaled for route in found)
+            for route, role in self._roles(at, operand, found):
+                key = self.positions.key(route.entry), str(role.part)
                 if key not in self._known:
-                    self._known[key] = Use(self, name, role, at, entry, upstream)
+                    self._known[key] = Use(self, route.name, role, at, route.entry, upstream)
                     self.others.append(self._known[key])
-                # A loop's first turn may add a bias before its kernel has met any data.
-                if role.name == "bias" and self._known[key].host is None:
+                # A loop's first turn may add a bias before its kernel has met any data. What is added
+                # after a folded scale belongs to the norm, and not to the kernel.
+                if role.name == "bias" and self._known[key].host is None and route.is_scaled == is_folded:
                     self._attach(self._known[key], at)
+
+    def _roles(self, at: int, operand: int, found: list[Route]) -> Iterator[tuple[Route, Role]]:
+        node = self.graph.nodes[at]
+        stated = [role for role in node.roles if role.operand == operand and role.name != "kernel"]
+        is_kernel = any(kernel.role.operand == operand for kernel in self.kernels_at.get(at, ()))
+        for route in found:
+            if route.name in self._contracted:
+                yield from ((route, role) for role in stated if role.name == "table" or role.part)
+            elif is_kernel:  # It is folded into the kernel, and so is no bias of it.
+                self._contracted.add(route.name)
+                yield route, Role(operand, route.role("mul"))
+            elif stated:
+                for role in stated:
+                    yield route, replace(role, name=route.role("add")) if role.name == "bias" else role
+            else:
+                yield (
+                    route,
+                    Role(operand, route.role(node.kind, is_subtracted=(node.kind, operand) == ("sub", 1))),
+                )
 
     def _attach(self, bias: Use, at: int) -> None:
         node = self.graph.nodes[at]
@@ -235,31 +248,6 @@ class Uses:
         if not any(host in self.kernels_at.get(later, ()) for later in since):
             bias.host, bias.node = host, at
             host.biases.append(bias)
-
-    def _entries(self, node: Node, operand: int, stated: list[Role]) -> Iterator[tuple[str, int, Role]]:
-        """Each weight behind an operand, the last tensor that holds just its elements, and its role."""
-        graph, tensor = self.graph, node.inputs[operand]
-        cone = graph.cone([tensor]).nodes
-        needed = {tensor, *(source for at in cone for source in graph.nodes[at].inputs)}
-        for name in self._sources(tensor):
-            weight, entry = self.run.own[name], graph.tape.weights[name]
-            least = weight.value.shape[-1] if weight.gates else 0
-            reached, passed = {entry}, list[str]()
-            for later in (graph.nodes[at] for at in graph.after([entry], cone)):
-                if later.kind in ("move", "cast") and entry in later.inputs:
-                    kept = (t for t in later.outputs if t in needed and graph.values[t].size >= least)
-                    entry = next((t for t in kept if self._is_plain(later, t)), entry)
-                passed.append("neg" if later.kind == "sub" and later.inputs[0] not in reached else later.kind)
-                reached.update(later.outputs)
-            plain = [role for role in stated if role.name != "kernel"]
-            for role in plain or [Role(operand, _role_of(passed, node, operand))]:
-                yield name, entry, role
-
-    def _is_plain(self, node: Node, output: int) -> bool:
-        """Whether a move gives part of one tensor, or vectors end to end, and does not broadcast."""
-        values = self.graph.values
-        sizes = [values[tensor].size for tensor in node.inputs if tensor in self.graph.weighted]
-        return values[output].size <= sum(sizes) and (len(sizes) == 1 or values[output].squeeze().ndim == 1)
 
     def _take_whole(self) -> None:
         """A weight of which only a part is read, such as a table of positions, is paired whole.
@@ -280,31 +268,3 @@ class Uses:
                 whole = self.graph.tape.weights[name]
                 self.others.append(replace(first, name=name, role=Role(0, first.role.name), tensor=whole))
         self.others.sort(key=lambda use: use.node)
-
-
-def _data_of(graph: Graph) -> set[int]:
-    """What weights are applied to: the inputs, and constants that pass through layers, as positions may."""
-    data = set(graph.data)
-    for node in (graph.nodes[at] for at in graph.live):
-        operands = [node.inputs[role.operand] for role in node.roles if role.name == "kernel"]
-        if data.isdisjoint(node.inputs) and not graph.weighted.isdisjoint(operands):
-            # Zeros are a recurrent layer's first state, which will be data on the next turn.
-            fixed = (t for t in node.inputs if t not in graph.weighted and is_float(graph.values[t]))
-            data.update(
-                tensor for tensor in fixed if graph.values[tensor].any() and graph.values[tensor].ndim > 1
-            )
-        if not data.isdisjoint(node.inputs):
-            data.update(node.outputs)
-    return data
-
-
-def _role_of(passed: list[str], node: Node, operand: int) -> RoleName:
-    """From the kinds of op that a weight passes on its way to the data."""
-    if "root" in passed:
-        return "variance"
-    if node.kind in _SCALES:
-        return "scale"
-    if node.kind in _SHIFTS:
-        is_subtracted = "neg" in passed or "mul" in passed or (node.kind == "sub" and operand == 1)
-        return "mean" if is_subtracted else "bias"
-    return "table"
