@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+import xcheck
 from attention_models import (
     AHEAD,
     HEADS,
@@ -210,3 +212,12 @@ def test_heads_split_in_another_order(change, fused):
     both = {"keep": causal, "shared": change.get("shared", 1), "packed": fused}
     found = findings(both | {"fused": True}, both | change | {"fused": fused})
     assert {(one.cause, one.confirmed) for one in found} == {("tensor-layout", True)}
+
+
+def test_the_axis_is_named_as_the_tensorflow_call_has_it():
+    import tensorflow as tf
+
+    x = np.random.default_rng(0).standard_normal((3, 5, 5), np.float32)
+    [finding] = xcheck.compare(lambda x: torch.softmax(x, -1), lambda x: tf.nn.softmax(x, axis=1), x).findings
+    assert finding.fix == "tf.nn.softmax(x, axis=-1)"
+    assert "runs along axis 1" in finding.summary

@@ -160,3 +160,17 @@ def test_padded_positions_that_are_masked_out_later_beside_another_fault():
         forward(0.0, torch.tanh), forward(torch.arange(16.0), torch.sin), parts, normal(2, 6, 8), mask
     )
     assert [finding.tensor for finding in report.findings] == ["sin"]
+
+
+def test_a_tensor_that_each_side_computes_twice_in_another_order():
+    def reference(m, x):
+        mean = x.mean(-1, keepdim=True)
+        variance = (x - mean.detach()).square().mean(-1, keepdim=True)
+        return m.a((x - mean) / torch.sqrt(variance + 1e-3)).tanh()
+
+    def port(m, x):
+        centred = x - x.mean(-1, keepdim=True)
+        variance = (x - x.mean(-1, keepdim=True)).square().mean(-1, keepdim=True)
+        return m.a(centred / torch.sqrt(variance + 1e-3)).sin()
+
+    assert [f.phase for f in compare_code(reference, port, parts, normal(2, 8)).findings] == ["forward"]

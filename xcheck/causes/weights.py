@@ -49,7 +49,6 @@ _SAME = 1e-6
 
 def wrong_weight(wanted: Array, held: Array, sources: list[str], confirmed: bool) -> tuple[str, Diagnosis]:
     """`wanted` is what the reference's weights give, in the port's layout."""
-    source = " + ".join(sources) or "zeros"
     if is_reordering(wanted, held):
         how, fix = _reordering(wanted, held)
         return LAYOUT, Diagnosis(summary=f"holds the reference's values {how}", fix=fix, confirmed=confirmed)
@@ -60,7 +59,8 @@ def wrong_weight(wanted: Array, held: Array, sources: list[str], confirmed: bool
         summary = "is all zeros, unlike the reference's"
     elif relative(held, (factor := float(np.vdot(wanted, held) / np.vdot(wanted, wanted))) * wanted) < _SAME:
         summary = f"is {factor:.4g} times the reference's"
-    return VALUE, Diagnosis(summary=summary, fix=f"load it from {source}", confirmed=confirmed)
+    fix = f"load it from {' + '.join(sources)}" if sources else "set it to zero"
+    return VALUE, Diagnosis(summary=summary, fix=fix, confirmed=confirmed)
 
 
 def is_reordering(wanted: Array, held: Array) -> bool:

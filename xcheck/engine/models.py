@@ -29,7 +29,7 @@ from xcheck.weights.pairing import Pairing, contradictions, same_elements
 from xcheck.weights.perturbing import constant_weights, perturbed
 from xcheck.weights.uses import Uses
 
-_MOST_RESTARTS = 16
+_MOST_RESTARTS, _MOST_SPLITS = 16, 3
 
 
 @dataclass(frozen=True)
@@ -216,7 +216,9 @@ class Comparison:
         if port.tape.failure and (last := last_link(self.pair, links)):
             links.append(last)
         judged = Judged(self.pair, Cutter(reference, port, links))
-        if inner := inner_links(judged, self.pairing.anchors):
+        for _ in range(_MOST_SPLITS):
+            if not (inner := inner_links(judged, self.pairing.anchors)):
+                break
             links = [each for link in links for each in (*inner.get(link, ()), link)]
             judged = Judged(self.pair, Cutter(reference, port, links), judged)
         return judged

@@ -66,7 +66,7 @@ def inner_links(judged: Judged, anchors: Mapping[int, Sequence[int]]) -> dict[Li
         is_long = (
             any(at in anchors for at in segment.port) and sum(map(port.graph.computes, segment.port)) > 2
         )
-        if is_long and segment.output.how != "forced" and outcome.probe is REAL and not outcome.is_gradient:
+        if is_long and outcome.probe is REAL and not outcome.is_gradient:
             tensors = [*reference.made_by(segment.reference), *(link.reference for link in segment.inputs)]
             tolerance = min(max(outcome.error / 20, FAINT), MATCH)
             alignment = Alignment(
@@ -159,9 +159,23 @@ def first_resized(pair: Pair, segment: Segment) -> Link | None:
             _resizing(port, segment.port, len(order)),
         )
         for theirs, ours in zip(*results, strict=False):
-            if reference.values[theirs].size != port.values[ours].size:
-                return Link(theirs, ours, Layout.transposing(reference.values[theirs].shape, order), "forced")
+            layout, shape = Layout.transposing(reference.values[theirs].shape, order), port.values[ours].shape
+            # Kernels that one side fuses differ in their channels alone.
+            is_alike = (
+                _kernel_size(reference, theirs) == _kernel_size(port, ours) and layout.port[0] == shape[0]
+            )
+            if is_alike and reference.values[theirs].size != port.values[ours].size:
+                return Link(theirs, ours, layout, "forced")
     return None
+
+
+def _kernel_size(graph: Graph, tensor: int) -> int:
+    """Of the convolution, pool or resize that led to a tensor; 0 if it has none."""
+    while (node := graph.nodes[graph.producer[tensor]]).kind not in _RESIZING:
+        tensor = next(source for source in node.inputs if source in graph.signals)
+    return max(
+        (graph.values[t].size for t in node.inputs if t in graph.weighted and t not in graph.data), default=0
+    )
 
 
 def _resizing(graph: Graph, nodes: tuple[int, ...], rank: int) -> Iterator[int]:

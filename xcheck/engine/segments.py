@@ -62,11 +62,22 @@ class Cutter:
         first, spare = self._cut(output, frozenset(dropped))
         segment = first
         for _ in range(0 if output.how == "forced" else _MOST_EXTENSIONS):
-            latest = max(spare, key=lambda link: (link.how == "forced", link.port), default=None)
+            # One side may read a tensor itself where the other reads only what is made of it.
+            derived = [
+                link for link in segment.inputs if spare and self._is_made_of(link, spare, segment.dropped)
+            ]
+            latest = max([*spare, *derived], key=lambda link: (link.how == "forced", link.port), default=None)
             if latest is None or latest.how in ("input", "declared"):
                 break
             segment, spare = self._cut(output, segment.dropped | {latest})
         return segment if segment.is_closed else first
+
+    def _is_made_of(self, link: Link, sources: Collection[Link], dropped: frozenset[Link]) -> bool:
+        if link.how != "matched":
+            return False
+        made, _ = self._cut(link, dropped)
+        has_kernel = any(self.reference.has_kernel(self.reference.nodes[at]) for at in made.reference)
+        return not has_kernel and any(source in made.inputs for source in sources)
 
     def segments(self) -> list[Segment]:
         """In the port's order, without cuts inside formulas or after mere rearrangements.
@@ -76,26 +87,17 @@ class Cutter:
         links = sorted((link for link in self._order if link.how != "input"), key=self._position)
         bits = {link: 1 << at for link, at in self._order.items()}
         free = dict(bits)  # Each link, and those that it comes from without passing a kernel.
-        sources: dict[Link, tuple[Link, ...]] = {}
         inner: set[Link] = set()
         for link in links:
-            segment = self.cut(link)
+            segment = self.cut(link, inner)
+            while segment.is_closed and (latest := self._dependent(segment.inputs, free, bits)):
+                inner.add(latest)
+                segment = self.cut(link, inner)
             nodes = [(self.reference, at) for at in segment.reference] + [
                 (self.port, at) for at in segment.port
             ]
             if link.how == "matched" and not any(graph.computes(at) for graph, at in nodes):
                 inner.add(link)
-            inputs = set(segment.inputs if segment.is_closed else ())
-            while related := [
-                a for a in inputs if a in sources and any(free[a] & free[b] for b in inputs if b is not a)
-            ]:
-                latest = max(related, key=self._position)
-                if free[latest] == bits[latest]:
-                    break
-                inner.add(latest)
-                inputs = inputs - {latest} | set(sources[latest])
-            if link.how != "declared":
-                sources[link] = segment.inputs
             if not any(graph.has_kernel(graph.nodes[at]) for graph, at in nodes):
                 free[link] |= reduce(or_, (free[source] for source in segment.inputs), 0)
         found = {link: self.cut(link, inner) for link in links if link not in inner}
@@ -105,6 +107,12 @@ class Cutter:
             if is_open or link in needed or link.how == "forced":
                 needed |= {link, *found[link].inputs}
         return [segment for link, segment in found.items() if link in needed]
+
+    def _dependent(self, inputs: Sequence[Link], free: dict[Link, int], bits: dict[Link, int]) -> Link | None:
+        """The latest input that shares a source with another, with no kernel on the way."""
+        made = (link for link in inputs if link.how in ("matched", "forced") and free[link] != bits[link])
+        related = [a for a in made if any(free[a] & free[b] for b in inputs if b is not a)]
+        return max(related, key=self._position, default=None)
 
     def _position(self, link: Link) -> tuple[int, int]:
         return link.port, self._order.get(link, 0)

@@ -1,6 +1,7 @@
 """A segment that fails alone may be right in its context. These checks keep such alarms from the user."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,8 +10,10 @@ from xcheck.engine.links import Link
 from xcheck.engine.measure import FAINT, FAULT_SCORE, UNIT, norm, relative
 from xcheck.engine.pair import Pair
 from xcheck.engine.probes import JITTERED, REAL
+from xcheck.engine.runs import Run
 from xcheck.engine.segments import Cutter, Segment, is_affine
 from xcheck.engine.trials import Request, Trials
+from xcheck.tape.data import Array
 from xcheck.tape.protocol import Replay
 
 _REACH = 3
@@ -99,17 +102,16 @@ class Judged:
         if is_same.all() or np.mean(is_same & (theirs != 0)) < _SOME:
             return False
         both = theirs, np.where(is_same, theirs, ours)
-        forms = both, map(segment.output.layout.to_port, both)
-        for run, tensor, values in zip(
-            (self.pair.reference, self.pair.port), segment.ends, forms, strict=True
-        ):
-            later = tuple(run.graph.after([tensor], run.graph.live))
-            first, second = run.side.replay(
-                [Replay(later, {tensor: x}, run.graph.ends, wide=True) for x in values]
-            )
-            if first.error or second.error or max(map(relative, first.values, second.values)) > _NO_EFFECT:
-                return False
-        return True
+        if _is_read(self.pair.reference, segment.output.reference, both):
+            return False
+        # If only the port reads them, as through a missing mask, a later segment has that fault.
+        later = (
+            s for s, o in self.failing().items() if s.output.port > segment.output.port and o.probe is REAL
+        )
+        ported = [segment.output.layout.to_port(x) for x in both]
+        return any(not self.outcomes[s].is_gradient for s in later) or not _is_read(
+            self.pair.port, segment.output.port, ported
+        )
 
     def _is_out_of_range(self, segment: Segment) -> bool:
         """After a sigmoid or a softmax, the probes leave the range on which the sides need to agree."""
@@ -152,3 +154,10 @@ class Judged:
             later = (reader for earlier in reached for reader in self.readers.get(earlier.output, ()))
             reached += [s for s in later if not any(graph.has_kernel(graph.nodes[at]) for at in s.reference)]
         return [other for other in self.outcomes if other in reached or segment.output in other.dropped]
+
+
+def _is_read(run: Run, tensor: int, values: Sequence[Array]) -> bool:
+    """Whether the outputs differ between two values of a tensor."""
+    later = tuple(run.graph.after([tensor], run.graph.live))
+    first, second = run.side.replay([Replay(later, {tensor: x}, run.graph.ends, wide=True) for x in values])
+    return bool(first.error or second.error) or max(map(relative, first.values, second.values)) > _NO_EFFECT

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from xcheck.causes import weights as causes
 from xcheck.causes.registry import Diagnosis
 from xcheck.engine.measure import FAINT, relative
@@ -36,7 +38,7 @@ def misloaded(judged: Judged) -> dict[str, bool]:
             continue
         is_redundant = relative(as_is, partly) < FAINT / 100  # Biases that are shared out in another way.
         expected = pair.reference.graph.values[segment.output.reference]
-        confirmed = relative(expected, repaired) < relative(expected, as_is) / 10
+        confirmed = _is_repaired(expected, as_is, repaired)
         for name in (name for name in wrong if not (is_redundant and name in vectors)):
             # The port's code may well expect its own order.
             if confirmed or not causes.is_reordering(wrong[name], pair.port.weight(name)):
@@ -47,7 +49,11 @@ def misloaded(judged: Judged) -> dict[str, bool]:
 def loading_finding(pair: Pair, name: str, confirmed: bool) -> Finding:
     wanted, held, sources = pair.mapped(name), pair.port.weight(name), pair.map.sources(name)
     finding = weight_finding(pair.port, name, *causes.wrong_weight(wanted, held, sources, confirmed))
-    return replace(finding, reference_tensor=next(iter(sources), None), error=relative(wanted, held))
+    return replace(
+        finding,
+        reference_tensor=next(iter(sources), None),
+        error=relative(wanted, held) if wanted.any() else None,
+    )
 
 
 def missing(judged: Judged, *, copied: bool) -> dict[Segment, list[Finding]]:
@@ -131,6 +137,16 @@ def _unpaired(pair: Pair, theirs: Collection[str], ours: Collection[str]) -> lis
     lone = [(pair.port, name) for name in ours if name not in pair.map.targets]
     lone += [(pair.reference, name) for name in theirs if name not in pair.map.origins]
     return [(run, name) for run, name in lone if run.own[name].parameter]
+
+
+def _is_repaired(expected: Array, before: Array, after: Array) -> bool:
+    """Most of the error goes, or all of it in many elements: padded positions may differ for good."""
+    if relative(expected, after) < relative(expected, before) / 10:
+        return True
+    if not expected.shape == before.shape == after.shape:
+        return False
+    was, now = (np.isclose(x, expected, FAINT, 0) & (expected != 0) for x in (before, after))
+    return bool(np.mean(now & ~was) > 0.25)
 
 
 def _output(trials: Trials, weights: Mapping[str, Array]) -> Array | None:

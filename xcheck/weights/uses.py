@@ -203,19 +203,28 @@ class Uses:
 
     def _note_others(self, at: int) -> None:
         node = self.graph.nodes[at]
-        upstream = max((self.upstream[tensor] for tensor in node.outputs), default=0)
         for operand in self._operands(node):
             found = routes(self.run, node.inputs[operand])
             is_folded = any(route.is_scaled for route in found)
             for route, role in self._roles(at, operand, found):
                 key = self.positions.key(route.entry), str(role.part)
                 if key not in self._known:
-                    self._known[key] = Use(self, route.name, role, at, route.entry, upstream)
+                    self._known[key] = Use(
+                        self, route.name, role, at, route.entry, self._before(at, operand, route)
+                    )
                     self.others.append(self._known[key])
                 # A loop's first turn may add a bias before its kernel has met any data. What is added
                 # after a folded scale belongs to the norm, and not to the kernel.
                 if role.name == "bias" and self._known[key].host is None and route.is_scaled == is_folded:
                     self._attach(self._known[key], at)
+
+    def _before(self, at: int, operand: int, route: Route) -> int:
+        """A scale that is folded into a kernel's rows acts before it; any other weight after it."""
+        for kernel in (k for k in self.kernels_at.get(at, ()) if k.role.operand == operand):
+            sizes = zip(kernel.role.axes[::-1], self.graph.values[route.entry].shape[::-1], strict=False)
+            if route.name not in kernel.sources and {axis for axis, size in sizes if size > 1} == {"i"}:
+                return kernel.upstream
+        return max((self.upstream[tensor] for tensor in self.graph.nodes[at].outputs), default=0)
 
     def _roles(self, at: int, operand: int, found: list[Route]) -> Iterator[tuple[Route, Role]]:
         node = self.graph.nodes[at]

@@ -1,6 +1,7 @@
 """Which framework some code is written for, found without importing any."""
 
 import ast
+import dis
 import inspect
 import sys
 from collections.abc import Iterable, Iterator
@@ -88,9 +89,8 @@ def _referred(value: object, seen: set[int]) -> Iterator[str]:
     elif inspect.ismethod(value):
         parts = [value.__self__, value.__func__]
     elif inspect.isfunction(value) and "-packages" not in value.__code__.co_filename:
-        names = list(_names(value.__code__))
-        yield from (name for name in names if name in sys.modules and name not in value.__globals__)
-        parts = [value.__globals__[name] for name in names if name in value.__globals__]
+        yield from (name.partition(".")[0] for name in _names(value.__code__, "IMPORT_NAME"))
+        parts = [value.__globals__.get(name) for name in _names(value.__code__, "LOAD_GLOBAL")]
         parts += inspect.getclosurevars(value).nonlocals.values()
     elif callable(value) and not isinstance(value, type):
         parts = [type(value).__call__]
@@ -100,8 +100,9 @@ def _referred(value: object, seen: set[int]) -> Iterator[str]:
         yield from _referred(part, seen)
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _names(code: CodeType, operation: str) -> Iterator[str]:
+    """Not `co_names`, which would take the `nn` of `tf.nn` for a global."""
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == operation)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _names(constant, operation)

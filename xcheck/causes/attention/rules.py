@@ -1,6 +1,9 @@
 """Attention's scale and mask, and the axis of a softmax."""
 
 import math
+from itertools import permutations
+
+import numpy as np
 
 from xcheck.causes.attention.masks import contrast
 from xcheck.causes.attention.shares import Difference
@@ -9,6 +12,7 @@ from xcheck.causes.evidence import Evidence, View
 from xcheck.causes.positions.rotations import explained
 from xcheck.causes.registry import Diagnosis, also, cause
 from xcheck.causes.surgery import CLOSE
+from xcheck.engine.graph import Graph
 
 _SCALE_ARGUMENTS = {
     "torch": "F.scaled_dot_product_attention(..., scale={})",
@@ -136,6 +140,21 @@ def _applying(view: View, site: Site, nodes: tuple[int, ...]) -> int:
     return site.node
 
 
+def _callers_axes(graph: Graph, at: int, rank: int) -> tuple[int, ...]:
+    """TensorFlow moves the axis to the end first; the user's axes are those before that."""
+    node = graph.nodes[at]
+    before = graph.producer.get(node.inputs[0])
+    if (
+        before is not None
+        and graph.nodes[before].op == "Transpose"
+        and graph.nodes[before].lines == node.lines
+    ):
+        source, moved = graph.values[graph.nodes[before].inputs[0]], graph.values[node.inputs[0]]
+        orders = permutations(range(rank)) if source.ndim == rank else ()
+        return next((o for o in orders if np.array_equal(source.transpose(o), moved)), tuple(range(rank)))
+    return tuple(range(rank))
+
+
 @cause("softmax-axis")
 def normalised_otherwise(seen: Evidence) -> Diagnosis | None:
     """A softmax runs along another axis.
@@ -150,7 +169,9 @@ def normalised_otherwise(seen: Evidence) -> Diagnosis | None:
     if (found := _differing(seen, "axis")) is None:
         return None
     rank, name = found.port.bias.ndim, "log_softmax" if found.port.log else "softmax"
-    wanted, actual = ((-1,) if s.axes == (rank - 1,) else s.axes for s in (found.reference, found.port))
+    order = _callers_axes(seen.port.graph, found.sites[1].node, rank)
+    moved = (tuple(sorted(order[axis] for axis in side.axes)) for side in (found.reference, found.port))
+    wanted, actual = ((-1,) if axes == (rank - 1,) else axes for axes in moved)
     words = [f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes}" for axes in (actual, wanted)]
     call = _SOFTMAXES.get(seen.port.framework) if len(wanted) == 1 else None
     return Diagnosis(
