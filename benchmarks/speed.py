@@ -17,9 +17,8 @@ GELU = ROOT / "cases" / "gelu.yaml"
 def ratio(results, name, against, most):
     mine, theirs = results[name].seconds, results[against].seconds
     mark = "met" if mine <= most * theirs else "MISSED"
-    print(
-        f"{name}: {mine:.2f} s, {against}: {theirs:.2f} s, ratio {mine / theirs:.2f}, target {most:.2f} {mark}"
-    )
+    times = f"{name}: {mine:.2f} s, {against}: {theirs:.2f} s"
+    print(f"{times}, ratio {mine / theirs:.2f}, target {most:.2f} {mark}")
 
 
 def cold(*arguments, **options):

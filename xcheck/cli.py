@@ -108,7 +108,9 @@ def _expanded(given: str) -> list[str]:
         return [given]
     files = (path for path in sorted(folder.rglob("*")) if path.suffix in (".yaml", ".yml"))
     visible = [str(p) for p in files if not any(part.startswith(".") for part in p.relative_to(folder).parts)]
-    return visible or [given]
+    if not visible:
+        raise click.UsageError(f"the folder {given!r} holds no .yaml or .yml file")
+    return visible
 
 
 def _check(

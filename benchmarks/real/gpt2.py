@@ -21,8 +21,8 @@ def inputs():
     return {name: np.asarray(value) for name, value in tokenizer(texts, padding=True).items()}
 
 
-def export(path):
+def in_onnx():
     import torch
 
     given = {name: torch.tensor(value) for name, value in inputs().items()}
-    torch.onnx.export(in_torch(), (), path, kwargs=given, output_names=["logits"])
+    return torch.onnx.export(in_torch(), (), kwargs=given, output_names=["logits"]).model_proto

@@ -228,3 +228,10 @@ def test_a_layer_scale_that_is_folded_into_the_kernel():
 
     folded = model(lambda m, x: F.linear(x, m.gain[:, None] * m.fc.weight, m.gain * m.fc.bias))
     assert_clean(compare(model(lambda m, x: m.fc(x) * m.gain), folded, X))
+
+
+def test_a_layer_of_another_width_is_not_cut_to_fit():
+    models = (nn.Sequential(nn.Linear(8, width), nn.Tanh(), nn.Linear(width, 2)) for width in (8, 6))
+    finding = only(compare(*models, X))
+    assert (finding.tensor, finding.cause) == ("0.weight", "missing-weight")
+    assert "0.weight (6, 8)" in finding.summary and "0.weight (8, 8)" in finding.summary

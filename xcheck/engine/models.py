@@ -80,7 +80,7 @@ class Comparison:
         if lone and (doubt := checks.unpaired_alike(self.pair)):
             tally.doubts.append(doubt)
         else:
-            tally.findings += [(finding, segment) for segment, found in lone.items() for finding in found]
+            tally.findings += [(finding, segment) for segment, finding in lone.items()]
         if self.pair.has_gradients and (frozen := checks.frozen_on_one_side(self.pair)):
             tally.not_compared.append(f"gradients for {listed(frozen)}, which only one side trains")
         tell(judged, self._declared, tally, lone)

@@ -14,7 +14,7 @@ _SHOWN_LINES, _UNKNOWN_LINES, _SHOWN_PLACES = 2, 5, 4
 def render(report: Report) -> Text:
     text = Text(no_wrap=True, overflow="ignore")
     _add(text, report.verdict, f"bold {_COLOURS[report.verdict]}", end="")
-    _add(text, f": {_headline(report)}")
+    _add(text, f": {headline}" if (headline := _headline(report)) else "")
     if report.error:
         _add(text, report.error)
     for warning in report.warnings:

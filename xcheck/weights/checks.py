@@ -1,6 +1,6 @@
 """Findings about weights: loaded wrongly, or present on one side only."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -56,22 +56,18 @@ def loading_finding(pair: Pair, name: str, confirmed: bool) -> Finding:
     )
 
 
-def missing(judged: Judged, *, copied: bool) -> dict[Segment, list[Finding]]:
+def missing(judged: Judged, *, copied: bool) -> dict[Segment, Finding]:
     """Parameters that only one side has, by the segment that uses them."""
     pair, found = judged.pair, {}
-    named: set[tuple[str, str]] = set()
     for segment, outcome in judged.outcomes.items():
         is_failing = outcome.state == "differs" and not outcome.is_gradient
-        if not (is_failing or copied):
-            continue
-        lone = _unpaired(pair, *Trials(pair, segment).weights)
+        lone = _unpaired(pair, *Trials(pair, segment).weights) if is_failing or copied else []
         lone = [
             (run, name) for run, name in lone if run.own[name].trainable and (is_failing or run is pair.port)
         ]
+        # Several that the port lacks may have been folded into the weights that it loaded.
         if lone and (copied or len(lone) == 1):
-            fresh = [(run, name) for run, name in lone if (run.name, name) not in named]
-            found[segment] = [_lone_finding(pair, segment, run, name) for run, name in fresh]
-            named |= {(run.name, name) for run, name in lone}
+            found[segment] = _lone_finding(pair, segment, lone)
     return found
 
 
@@ -99,16 +95,11 @@ def frozen_on_one_side(pair: Pair) -> list[str]:
 
 
 def weight_finding(run: Run, name: str, cause: str, diagnosis: Diagnosis) -> Finding:
-    graph = run.graph
-    tensor = graph.tape.weights.get(name, -1)
-    users = [
-        at for at in graph.after([tensor], graph.live) if not graph.data.isdisjoint(graph.nodes[at].inputs)
-    ]
     return Finding(
         side=run.name,
         phase="weights",
         tensor=name,
-        lines=place_of(graph, users[:1], tensor).lines,
+        lines=_lines_of(run, name),
         cause=cause,
         confirmed=diagnosis.confirmed,
         fix=diagnosis.fix,
@@ -116,21 +107,37 @@ def weight_finding(run: Run, name: str, cause: str, diagnosis: Diagnosis) -> Fin
     )
 
 
-def _lone_finding(pair: Pair, segment: Segment, run: Run, name: str) -> Finding:
-    shape = run.own[name].value.shape
-    if run is pair.port:
-        summary, fix = (
-            f"the reference has no parameter to match this one, of shape {shape}",
-            "remove or reshape it",
-        )
-        return weight_finding(run, name, causes.MISSING, Diagnosis(summary=summary, fix=fix, confirmed=False))
-    summary = f"the port has no parameter to match the reference's, of shape {shape}"
-    finding = weight_finding(
-        run, name, causes.MISSING, Diagnosis(summary=summary, fix="add it", confirmed=False)
-    )
+def _lone_finding(pair: Pair, segment: Segment, lone: Sequence[tuple[Run, str]]) -> Finding:
+    theirs, ours = ([name for owner, name in lone if owner is run] for run in (pair.reference, pair.port))
+    wanted = listed(f"{name} {pair.reference.own[name].value.shape}" for name in theirs)
+    held = listed(f"{name} {pair.port.own[name].value.shape}" for name in ours)
+    if theirs and ours:
+        summary, fix = f"the port has {held} where the reference has {wanted}", "use the reference's sizes"
+    elif ours:
+        summary, fix = f"the reference has nothing to match the port's {held}", "remove it"
+    else:
+        summary, fix = f"the port has nothing to match the reference's {wanted}", "add it"
     place = place_of(pair.port.graph, segment.port, segment.output.port)
-    moved = replace(finding, reference_tensor=name, reference_lines=finding.lines)
-    return replace(moved, side=pair.port.name, tensor=place.tensor, lines=place.lines)
+    return Finding(
+        side=pair.port.name,
+        phase="weights",
+        tensor=ours[0] if ours else place.tensor,
+        lines=_lines_of(pair.port, ours[0]) if ours else place.lines,
+        cause=causes.MISSING,
+        fix=fix,
+        summary=summary,
+        reference_tensor=theirs[0] if theirs else None,
+        reference_lines=_lines_of(pair.reference, theirs[0]) if theirs else (),
+    )
+
+
+def _lines_of(run: Run, name: str) -> tuple[str, ...]:
+    """Where a weight first meets the data."""
+    graph, tensor = run.graph, run.graph.tape.weights[name]
+    users = [
+        at for at in graph.after([tensor], graph.live) if not graph.data.isdisjoint(graph.nodes[at].inputs)
+    ]
+    return place_of(graph, users[:1], tensor).lines
 
 
 def _unpaired(pair: Pair, theirs: Collection[str], ours: Collection[str]) -> list[tuple[Run, str]]:

@@ -74,13 +74,15 @@ class Arrangement:
     """How many of the port's kernels it leaves waiting."""
 
 
-def arrangements(ours: Sequence[Columns], theirs: Sequence[Columns], *, by_value: bool) -> list[Arrangement]:
-    """The likeliest first; none if the widths cannot be made to fit."""
+def arrangements(
+    ours: Sequence[Columns], theirs: Sequence[Columns], *, by_value: bool, may_split: bool
+) -> list[Arrangement]:
+    """The likeliest first; none if the widths do not fit. `may_split` lets part of a kernel be left over."""
     ours, theirs = _by_name(ours), _by_name(theirs)
     reorders_ours = len(ours) > len(theirs)
     found: list[Arrangement] = []
     for order in _orders(ours if reorders_ours else theirs):
-        if option := _zipped(order, theirs) if reorders_ours else _zipped(ours, order):
+        if option := _zipped(*((order, theirs) if reorders_ours else (ours, order)), may_split):
             found.append(option)
     # Splitting a kernel that could pair whole is far less likely than pairing it whole.
     fewest = min((len(option.atoms) + option.rest for option in found), default=0)
@@ -120,7 +122,7 @@ def _orders(group: Sequence[Columns]) -> Iterator[Sequence[Columns]]:
         yield swapped
 
 
-def _zipped(ours: Sequence[Columns], theirs: Sequence[Columns]) -> Arrangement | None:
+def _zipped(ours: Sequence[Columns], theirs: Sequence[Columns], may_split: bool) -> Arrangement | None:
     """Lay both rows of kernels side by side, cutting a wide kernel where narrow ones end."""
     left, right, atoms = list(ours), list(theirs), []
     is_exact = sum(map(len, ours)) == sum(map(len, theirs))
@@ -129,7 +131,7 @@ def _zipped(ours: Sequence[Columns], theirs: Sequence[Columns]) -> Arrangement |
         wide = max(left[0], right[0], key=len)
         gates = len(wide.kernel.gates)
         is_part = wide.kernel.width % width == 0 or (gates and width % (wide.kernel.width // gates) == 0)
-        if len(wide) > width and not (is_exact or is_part):
+        if len(wide) > width and not (is_exact or (is_part and may_split)):
             return None
         taken = []
         for row in (left, right):

@@ -57,6 +57,16 @@ class KernelPairs:
         fitting = [c for c in fitting if self._rules.allows(first.name, c.kernel.name)]
         families = {c.kernel.upstream: c.kernel for c in fitting}
         family = self._family(leader)
+        # Otherwise a layer of the wrong width would be cut to fit.
+        is_even = (
+            len(
+                {
+                    sum(len(c) for c in side if c.kernel.fan_in == first.fan_in)
+                    for side in (self._waiting, self._free)
+                }
+            )
+            == 1
+        )
         # A kernel that waits for others must not be taken early, unless those others can never pair.
         shapes = {c.kernel.fan_in for c in self._waiting}
         pending = (
@@ -67,7 +77,7 @@ class KernelPairs:
         ):
             theirs = [c for c in fitting if c.kernel.upstream == nearest.upstream]
             for group in (family, [leader]):
-                if options := arrangements(group, theirs, by_value=self._rules.by_value):
+                if options := arrangements(group, theirs, by_value=self._rules.by_value, may_split=is_even):
                     for ours, source in options[self._chooser.choose(first, "order", len(options))].atoms:
                         self._pair(*self._regated(ours, source))
                     return

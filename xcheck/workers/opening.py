@@ -18,8 +18,8 @@ from xcheck.workers.signs import framework_of, imported_frameworks
 def blaming(who: str) -> Iterator[None]:
     try:
         yield
-    except XcheckError:
-        raise
+    except XcheckError as error:
+        raise XcheckError(f"{who}: {error}") from error
     except (Exception, SystemExit) as error:
         raise Raised(who, failure_of(error)) from error
 

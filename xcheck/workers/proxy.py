@@ -43,7 +43,7 @@ def open_here(who: str, model: object) -> Side:
         if isinstance(model, str | os.PathLike):
             source = model_source(os.fspath(model), Path.cwd())
             if source.name or source.file is None:
-                raise XcheckError(f"{who} is the text {model!r}\nhelp: import it, and pass the object itself")
+                raise XcheckError(f"{model!r} is text\nhelp: import it, and pass the object itself")
             loader = runtime(frameworks_of(source)[0])
             side = loader.side(loader.load(source.file))
         else:

@@ -1,0 +1,3 @@
+reference: gpt2.py:in_torch
+port: gpt2.py:in_onnx
+inputs: gpt2.py:inputs

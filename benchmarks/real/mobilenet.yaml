@@ -1,0 +1,4 @@
+reference: applications.py:mobilenet
+port: mobilenet.py:build
+inputs: applications.py:inputs
+weights: copy
