@@ -126,6 +126,11 @@ def test_an_expectation_that_does_not_hold_fails(folder, write):
     assert status == 1 and "NOT what the case expects" in out
 
 
+def test_an_empty_folder_is_a_failing_case(folder):
+    assert xcheck(folder, "run", "temporary", "plain.yaml", "--json", "report.json")[0] == 2
+    assert [case["verdict"] for case in cases_in(folder)] == ["error", "equivalent"]
+
+
 def test_compare(folder):
     status, out, _ = xcheck(folder, "compare", "code.py:plain", "code.py:other", "--inputs", "x.npy")
     assert status == 1

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import click
 
+from xcheck.errors import XcheckError
+
 if TYPE_CHECKING:
     from xcheck.case.data import Case
 
@@ -52,10 +54,15 @@ def run(cases: Sequence[str], **options: Any) -> None:
     """Check case files. A folder stands for every .yaml and .yml file below it."""
     from xcheck.case.load import load_case
 
+    def load(path: str) -> "Case":
+        if Path(path).is_dir():
+            raise XcheckError("this folder holds no .yaml or .yml file")
+        return load_case(path)
+
     paths = [path for given in cases for path in _expanded(given)]
     if options["export"] and len(paths) > 1:
         raise click.UsageError("--export takes one case")
-    _check([(path, load_case) for path in paths], **options)
+    _check([(path, load) for path in paths], **options)
 
 
 @main.command()
@@ -108,9 +115,7 @@ def _expanded(given: str) -> list[str]:
         return [given]
     files = (path for path in sorted(folder.rglob("*")) if path.suffix in (".yaml", ".yml"))
     visible = [str(p) for p in files if not any(part.startswith(".") for part in p.relative_to(folder).parts)]
-    if not visible:
-        raise click.UsageError(f"the folder {given!r} holds no .yaml or .yml file")
-    return visible
+    return visible or [given]
 
 
 def _check(

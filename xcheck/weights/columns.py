@@ -82,7 +82,8 @@ def arrangements(
     reorders_ours = len(ours) > len(theirs)
     found: list[Arrangement] = []
     for order in _orders(ours if reorders_ours else theirs):
-        if option := _zipped(*((order, theirs) if reorders_ours else (ours, order)), may_split):
+        left, right = (order, theirs) if reorders_ours else (ours, order)
+        if option := _zipped(left, right, may_split):
             found.append(option)
     # Splitting a kernel that could pair whole is far less likely than pairing it whole.
     fewest = min((len(option.atoms) + option.rest for option in found), default=0)

@@ -1,5 +1,6 @@
 """Importing the user's files, so that two sides or cases may use the same module names."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,11 +43,13 @@ class Scope:
             sys.path[:] = [entry for entry in sys.path if entry not in self.folders or entry in _ORIGINAL]
 
     def _holds(self, name: str) -> bool:
-        attributes = getattr(sys.modules[name], "__dict__", {})
+        """Whether the module was found in these folders, and not in an installation that lies below them."""
+        attributes, top = getattr(sys.modules[name], "__dict__", {}), name.partition(".")[0]
         place = attributes.get("__file__") or next(iter(attributes.get("__path__") or ()), "")
-        # Compiled modules cannot be imported twice, and installed ones are the same for every case.
-        is_local = isinstance(place, str) and "-packages" not in place and not place.endswith(".so")
-        return is_local and not name.startswith("xcheck") and place.startswith(tuple(self.folders))
+        starts = tuple(os.path.join(folder, top) + end for folder in self.folders for end in (".py", os.sep))
+        # A compiled module cannot be imported twice.
+        is_source = isinstance(place, str) and not place.endswith(".so") and not top.startswith("xcheck")
+        return is_source and (place + os.sep).startswith(starts)
 
     def _load(self, file: Path) -> ModuleType:
         # A file named like a library must not replace it.
