@@ -19,8 +19,8 @@ def build(
     path: str, tallies: Sequence[Tally], generated: Mapping[str, str] | None = None, **rest: Any
 ) -> Report:
     """`generated` holds the text of files that exist only in memory."""
-    found = [(at, finding) for tally in tallies for at, (finding, _) in enumerate(tally.findings)]
-    ordered = [finding for _, finding in sorted(found, key=lambda item: PHASES.index(item[1].phase))]
+    found = (finding for tally in tallies for finding, _ in tally.findings)
+    ordered = sorted(found, key=lambda finding: PHASES.index(finding.phase))
     linecache.checkcache()
     findings = tuple(_with_code(finding, generated or {}) for finding in _grouped(ordered))
 
