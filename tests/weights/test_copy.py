@@ -235,3 +235,18 @@ def test_a_layer_of_another_width_is_not_cut_to_fit():
     finding = only(compare(*models, X))
     assert (finding.tensor, finding.cause) == ("0.weight", "missing-weight")
     assert "0.weight (6, 8)" in finding.summary and "0.weight (8, 8)" in finding.summary
+
+
+def test_parallel_branches_of_equal_width_in_another_order():
+    def model(order):
+        def branch(size):
+            tail = [nn.Conv1d(4, 4, size, padding="same")] if size else []
+            return nn.Sequential(nn.Conv1d(5, 4, 1), nn.Tanh(), *tail)
+
+        def forward(m, x):
+            results = {at: m.branches[at](F.max_pool1d(x, 3, 1, 1) if at == 4 else x) for at in order}
+            return m.out(torch.cat([results[at] for at in range(5)], 1))
+
+        return net(forward, branches=nn.ModuleList(map(branch, (0, 3, 5, 7, 0))), out=nn.Conv1d(20, 2, 1))
+
+    assert_clean(compare(model(range(5)), model((4, 2, 3, 1, 0)), X))

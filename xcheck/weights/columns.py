@@ -78,6 +78,8 @@ def arrangements(
     ours: Sequence[Columns], theirs: Sequence[Columns], *, by_value: bool, may_split: bool
 ) -> list[Arrangement]:
     """The likeliest first; none if the widths do not fit. `may_split` lets part of a kernel be left over."""
+    if sorted(map(len, ours)) == sorted(map(len, theirs)) and len(ours) > 1:
+        ours, theirs = sorted(ours, key=_branch), sorted(theirs, key=_branch)
     ours, theirs = _by_name(ours), _by_name(theirs)
     reorders_ours = len(ours) > len(theirs)
     found: list[Arrangement] = []
@@ -95,6 +97,14 @@ def arrangements(
     if by_value and len(found) > 1 and not is_named:
         found.sort(key=lambda o: -sum(a.holds(b) for a, b in o.atoms))
     return found
+
+
+def _branch(columns: Columns) -> tuple[int, int, bool]:
+    """Tells parallel branches apart: their width, the weights that follow, and whether a pool comes first."""
+    kernel, graph = columns.kernel, columns.kernel.uses.graph
+    later = sum(other.value.size for other in kernel.uses.kernels if other.upstream & kernel.bit)
+    makers = (graph.producer.get(graph.root(tensor)) for tensor in graph.nodes[kernel.node].inputs)
+    return len(columns), -later, any(at is not None and graph.nodes[at].kind == "pool" for at in makers)
 
 
 def _by_name(group: Sequence[Columns]) -> list[Columns]:
