@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -60,7 +61,10 @@ def folder(tmp_path, write):
 def start(folder, *arguments):
     environment = {**os.environ, "TMPDIR": str(folder / "temporary")}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([XCHECK, *arguments], cwd=folder, env=environment, text=True, **pipes)
+    # A test run in the background ignores SIGINT, and the command would inherit that.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    command = [XCHECK, *arguments]
+    return subprocess.Popen(command, cwd=folder, env=environment, text=True, preexec_fn=listen, **pipes)
 
 
 def xcheck(folder, *arguments):

@@ -133,7 +133,8 @@ def _check(
         if file and not file.absolute().parent.is_dir():
             raise click.UsageError(f"the folder of {str(file)!r} does not exist")
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+        if signal.getsignal(number) is signal.SIG_DFL:  # Not under nohup.
+            signal.signal(number, signal.default_int_handler)
     reports, is_interrupted = check_all(loaders, Wishes(**asked, rounding=bool(json_file)), timeout)
     if json_file:
         try:
