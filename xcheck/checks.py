@@ -12,6 +12,7 @@ from xcheck.case.data import Case, Expect, SideSource, Source, Spec
 from xcheck.errors import XcheckError
 from xcheck.frameworks import adapters, is_installed, require
 from xcheck.report.data import Report
+from xcheck.report.paths import shortened
 from xcheck.tape.data import Array
 from xcheck.tape.protocol import Inputs, Side
 from xcheck.workers.pool import Pool, Worker
@@ -55,7 +56,7 @@ def check(case: Case, pool: Pool, wishes: Wishes) -> Report:
 
 
 def failed(path: str, error: XcheckError) -> Report:
-    return Report(path=path, verdict="error", error=str(error).replace(f"{Path.cwd()}/", ""))
+    return Report(path=path, verdict="error", error=shortened(str(error)))
 
 
 def _frameworks(case: Case) -> list[tuple[str, ...]]:

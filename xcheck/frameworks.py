@@ -1,9 +1,11 @@
 """The installed adapters. Nothing here imports a framework until `runtime` is called."""
 
+import os
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec
+from pathlib import Path
 from typing import cast
 
 from xcheck.errors import XcheckError
@@ -20,6 +22,14 @@ def adapters() -> dict[str, Adapter]:
 
 def is_installed(name: str) -> bool:
     return all(find_spec(module) for module in adapters()[name].requires)
+
+
+def loader_of(path: Path) -> str | None:
+    """The adapter that reads this model file or folder."""
+    for name, adapter in adapters().items():
+        if any(path.suffix == mark or os.path.isfile(path / mark) for mark in adapter.files):
+            return name
+    return None
 
 
 def require(name: str) -> None:

@@ -7,7 +7,7 @@ from xcheck.case.arrays import SUFFIXES
 from xcheck.case.data import Source
 from xcheck.case.hints import did_you_mean
 from xcheck.errors import XcheckError
-from xcheck.frameworks import adapters
+from xcheck.frameworks import adapters, loader_of
 
 _CODE = "`FILE.py:NAME` or `package.module:NAME`"
 
@@ -33,11 +33,9 @@ def parse_source(text: str, folder: Path) -> Source:
 def model_source(text: str, folder: Path) -> Source:
     """A source that is code, or a model file that some adapter loads."""
     source = parse_source(text, folder)
-    if source.name or source.file is None:
+    if source.name or source.file is None or loader_of(source.file):
         return source
     kinds = [kind for adapter in adapters().values() for kind in adapter.files]
-    if any(source.file.suffix == kind or os.path.isfile(source.file / kind) for kind in kinds):
-        return source
     files = ", ".join(kind if kind.startswith(".") else f"a folder with {kind}" for kind in kinds)
     raise XcheckError(
         f"`{text}` is not a kind of model that xcheck loads ({files})\n"

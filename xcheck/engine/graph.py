@@ -114,6 +114,12 @@ class Graph:
         fixed = [node.inputs[r.operand] for r in node.roles if r.name in ("kernel", "table")]
         return not self.data.isdisjoint(node.inputs) and any(tensor not in self.data for tensor in fixed)
 
+    def any_kernel(self, nodes: Iterable[int]) -> bool:
+        return any(self.has_kernel(self.nodes[at]) for at in nodes)
+
+    def random_nodes(self) -> list[Node]:
+        return [self.nodes[at] for at in self.live if self.nodes[at].kind in ("random", "dropout")]
+
     def _loose_ends(self) -> tuple[int, ...]:
         """A run that raised has no outputs; what it computed and had not read yet stands in for them."""
         read = {tensor for node in self.nodes for tensor in node.inputs}

@@ -111,7 +111,7 @@ class Comparison:
             raise Raised(f"the {run.name}", failure)
         if narrow := [graph.tape.narrow[t] for t in graph.tape.weights.values() if t in graph.tape.narrow]:
             raise XcheckError(f"the {run.name} holds {narrow[0]} weights\nhelp: convert the model to float32")
-        draws = [graph.nodes[at] for at in graph.live if graph.nodes[at].kind in ("random", "dropout")]
+        draws = graph.random_nodes()
         if run.about.training:
             self.tally.warnings.append(f"the {run.name} was left in training mode")
         elif draws:

@@ -86,7 +86,7 @@ def surroundings(judged: Judged, segment: Segment) -> Iterator[Segment]:
     graph = judged.pair.reference.graph
 
     def is_formula(other: Segment) -> bool:
-        return not any(graph.has_kernel(graph.nodes[at]) for at in other.reference)
+        return not graph.any_kernel(other.reference)
 
     longer = segment
     for _ in range(_REACH + 1):

@@ -76,7 +76,7 @@ class Cutter:
         if link.how != "matched":
             return False
         made, _ = self._cut(link, dropped)
-        has_kernel = any(self.reference.has_kernel(self.reference.nodes[at]) for at in made.reference)
+        has_kernel = self.reference.any_kernel(made.reference)
         return not has_kernel and any(source in made.inputs for source in sources)
 
     def segments(self) -> list[Segment]:

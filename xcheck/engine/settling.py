@@ -92,7 +92,7 @@ class Judged:
         return cleared
 
     def _is_unread(self, segment: Segment, outcome: Outcome) -> bool:
-        """Whether only some elements differ, and neither side's outputs depend on those at all."""
+        """Whether only some elements differ, and the reference's outputs do not depend on those at all."""
         if outcome.is_gradient or outcome.probe is not REAL or segment.output.how == "declared":
             return False
         theirs, ours = (result.output for result in Trials(self.pair, segment).run(Request())[0])
@@ -130,11 +130,9 @@ class Judged:
         return False
 
     def _is_tie(self, segment: Segment, outcome: Outcome) -> bool:
-        return (
-            bool(segment.inputs)
-            and judge(Trials(self.pair, segment), [JITTERED]).state == "agrees"
-            and outcome.error > FAINT
-        )
+        if not segment.inputs or not outcome.error > FAINT:
+            return False
+        return judge(Trials(self.pair, segment), [JITTERED]).state == "agrees"
 
     def _drop_inherited(self) -> None:
         """Leave out what would only report a neighbour's fault again."""
@@ -152,7 +150,7 @@ class Judged:
         graph, reached = self.pair.reference.graph, [segment]
         for _ in range(_REACH):
             later = (reader for earlier in reached for reader in self.readers.get(earlier.output, ()))
-            reached += [s for s in later if not any(graph.has_kernel(graph.nodes[at]) for at in s.reference)]
+            reached += [s for s in later if not graph.any_kernel(s.reference)]
         return [other for other in self.outcomes if other in reached or segment.output in other.dropped]
 
 

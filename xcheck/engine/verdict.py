@@ -110,7 +110,7 @@ def _list_gaps(judged: Judged, tally: Tally) -> None:
 def _check_untouched(run: Run, tally: Tally) -> None:
     """The segments speak for the recording, which must be what the user's own call computes."""
     graph = run.graph
-    if any(graph.nodes[at].kind in ("random", "dropout") for at in graph.live):
+    if graph.random_nodes():
         return
     for name, tensor in graph.tape.outputs.items():
         recorded, actual = graph.values[tensor], run.untouched().get(name)

@@ -1,16 +1,15 @@
 """From what the engine found to a report: grouped, ordered, and with the user's source lines."""
 
 import linecache
-import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from xcheck.engine.runs import Run
 from xcheck.engine.tally import Tally
 from xcheck.report.data import PHASES, Finding, Report, SideReport, Verdict
+from xcheck.report.paths import shortened
 
 _ONE_FIX = ("train-mode",)
 
@@ -51,11 +50,6 @@ def side_report(run: Run, rounding: float | None, source: str | None = None) -> 
         rounding=rounding,
         source=source,
     )
-
-
-def shortened(text: str) -> str:
-    """Paths below the working directory are shown relative to it."""
-    return text if (here := Path.cwd()) == here.parent else text.replace(f"{here}{os.sep}", "")
 
 
 def _grouped(findings: Iterable[Finding]) -> list[Finding]:

@@ -54,7 +54,7 @@ def _back_to_kernels(judged: Judged, region: Segment) -> Segment:
         link = pending.pop(0)
         if link not in dropped and (maker := judged.made_by.get(link)):
             dropped |= {link, *maker.dropped}
-            pending += [] if any(graph.has_kernel(graph.nodes[at]) for at in maker.port) else maker.inputs
+            pending += [] if graph.any_kernel(maker.port) else maker.inputs
     return judged.cutter.cut(region.output, dropped)
 
 

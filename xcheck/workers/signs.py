@@ -10,14 +10,13 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from xcheck.case.data import Source
-from xcheck.errors import XcheckError
-from xcheck.frameworks import adapters
+from xcheck.frameworks import adapters, loader_of
 
 
 def frameworks_of(source: Source) -> tuple[str, ...]:
     """The frameworks that a source names, its own imports before those of the local files it imports."""
-    if source.name is None:
-        return (_loader_of(source),)
+    if source.name is None and source.file and (loader := loader_of(source.file)):
+        return (loader,)
     top = (source.module or "").partition(".")[0]
     files = [source.file] if source.file else _local(source.module or "", [source.folder])
     modules = [top]
@@ -41,19 +40,6 @@ def imported_frameworks() -> tuple[str, ...]:
 def _signed(modules: Iterable[str]) -> tuple[str, ...]:
     found = (name for module in modules for name, adapter in adapters().items() if module in adapter.signs)
     return tuple(dict.fromkeys(found))
-
-
-def _loader_of(source: Source) -> str:
-    assert source.file
-    for name, adapter in adapters().items():
-        if any(source.file.suffix.lower() == mark or (source.file / mark).exists() for mark in adapter.files):
-            return name
-    known = ", ".join(mark for adapter in adapters().values() for mark in adapter.files)
-    raise XcheckError(
-        f"{source.file} is no model file that xcheck reads ({known})\n"
-        "help: a checkpoint is never unpickled; write a function that builds and loads the model, "
-        "and give it as FILE.py:NAME"
-    )
 
 
 def _local(module: str, folders: list[Path]) -> list[Path]:

@@ -44,7 +44,7 @@ def from_first_input(seen: Evidence) -> Evidence:
     for view, nodes in zip(seen.sides, (region.reference, region.port), strict=True):
         graph = view.graph
         sources = graph.data.intersection(graph.reads(nodes))
-        if sources != {view.inputs[0]} or any(graph.has_kernel(graph.nodes[at]) for at in nodes):
+        if sources != {view.inputs[0]} or graph.any_kernel(nodes):
             return seen
     return Evidence(seen.pair, region, seen.outcome)
 
