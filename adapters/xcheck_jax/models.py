@@ -72,7 +72,7 @@ class Model(ABC):
                 raise XcheckError(
                     f"`{'.'.join(keys_of(path))}` has a shape but no value\nhelp: load the weights first"
                 )
-            if isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.floating):
+            if isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.inexact):
                 name = self._name(keys_of(path))
                 name = ".".join(keys_of(path)) if name in self.keys else name
                 self.keys[name], self._positions[name] = keys_of(path), at

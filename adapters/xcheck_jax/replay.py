@@ -105,6 +105,11 @@ def recorded(values: Sequence[Array]) -> Step:
     return lambda operands, mode: [held(value, value.dtype, mode) for value in values]
 
 
+def conjugate(value: Array) -> Array:
+    """JAX's gradient for a complex number is the conjugate of PyTorch's and TensorFlow's."""
+    return np.asarray(value.conj()) if value.dtype.kind == "c" else value
+
+
 def on_tape(value: Any) -> Array:
     array = np.asarray(value)
     return array.astype(np.float32) if is_narrow(array.dtype) else array
@@ -134,11 +139,13 @@ class JaxReplayer(Replayer):
         leaves = [_Tracked(value, calls) for value in at]
         results = function(leaves)
         for index, result in _tracked(results).items():
-            result.receive(np.asarray(cotangents[index], result.value.dtype))
+            result.receive(np.asarray(conjugate(cotangents[index]), result.value.dtype))
         try:
             while calls:
                 calls.pop().backward()
         except (NotImplementedError, ValueError):  # How JAX says that an op has no reverse-mode rule.
             calls.clear()
             return _bare(results), None
-        return _bare(results), [np.zeros_like(t.value) if t.gradient is None else t.gradient for t in leaves]
+        return _bare(results), [
+            np.zeros_like(t.value) if t.gradient is None else conjugate(t.gradient) for t in leaves
+        ]

@@ -8,20 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from xcheck.errors import XcheckError
 from xcheck.tape.data import Array, Failure, Node, Tape, Weight
 from xcheck.tape.frames import failure_of
-from xcheck.tape.live import Mode, Recording
+from xcheck.tape.live import Mode, Recording, is_out_of_memory
 from xcheck.tape.precision import Precision
-from xcheck.tape.protocol import About, Inputs
+from xcheck.tape.protocol import About, Backward, Gradients, Inputs
 from xcheck.tape.trees import input_arrays, leaves, map_inputs
 from xcheck_jax import compat
 from xcheck_jax.models import Model, copied
 from xcheck_jax.ops import held, is_key, is_narrow
 from xcheck_jax.precision import Dtypes, flags, is_emulated, matmuls, on_gpu
-from xcheck_jax.replay import JaxReplayer, on_tape, step_of
+from xcheck_jax.replay import JaxReplayer, conjugate, on_tape, step_of
 from xcheck_jax.tracing import Recorder
 
 _FILTERED = "\n--------------------\nFor simplicity, JAX has removed"
@@ -79,6 +80,32 @@ class JaxSide(JaxReplayer):
                     return {name: recording.values[tensor] for name, tensor in recording.outputs.items()}
             outputs = self._run(inputs, arrays)
         return {name: on_tape(output) for name, output in outputs.items()}
+
+    def backward(self, inputs: Inputs, weights: Mapping[str, Array], asked: Backward) -> Gradients | None:
+        if is_emulated(self.precision):
+            return None
+        inputs = self.canonical(inputs)
+        call = self._function(map_inputs(inputs, lambda name, array: np.empty(0)))
+
+        def pull(arrays: dict[str, Any], held: dict[str, Any], cotangents: dict[str, Any]) -> list[Any]:
+            def outputs(*chosen: dict[str, Any]) -> dict[str, Any]:
+                results = call(arrays | chosen[0], held | chosen[1])
+                return {name: jnp.asarray(results[name]) for name in cotangents}
+
+            at = {name: arrays[name] for name in asked.inputs}, {name: held[name] for name in asked.weights}
+            results, vjp = jax.vjp(outputs, *at)
+            found = vjp({name: x.astype(results[name].dtype) for name, x in cotangents.items()})
+            return [*map(found[0].__getitem__, asked.inputs), *map(found[1].__getitem__, asked.weights)]
+
+        cotangents = {name: conjugate(x) for name, x in asked.cotangents.items()}
+        try:
+            with self.settings():
+                found = jax.jit(pull)(input_arrays(inputs), self.model.arrays(weights), cotangents)
+        except Exception as error:  # Python reads values, or an op has no reverse-mode rule.
+            if is_out_of_memory(error):
+                raise
+            return Gradients()
+        return Gradients(tuple(conjugate(on_tape(gradient)) for gradient in found))
 
     def _run(self, inputs: Inputs, weights: Mapping[str, Any]) -> Mapping[str, Any]:
         template = map_inputs(inputs, lambda name, array: np.empty(0))

@@ -162,7 +162,7 @@ def _number(leaf: Any) -> Array | None:
     if not isinstance(leaf, int | float) and not hasattr(leaf, "__array__"):
         return None
     array = np.array(leaf)
-    return array if array.dtype.kind in "biuf" or array.dtype.name in NARROW else None
+    return array if array.dtype.kind in "biufc" or array.dtype.name in NARROW else None
 
 
 def _numbers(results: Mapping[str, Any]) -> dict[str, Array]:

@@ -1,8 +1,8 @@
 """A Keras model, `tf.Module`, SavedModel or function as one side of a comparison."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,9 @@ import tensorflow as tf
 from xcheck.errors import XcheckError
 from xcheck.tape.data import Array, Tape, Weight
 from xcheck.tape.frames import call_users
-from xcheck.tape.live import Mode, Recording, Replayer
+from xcheck.tape.live import Mode, Recording, Replayer, is_out_of_memory
 from xcheck.tape.precision import Precision
-from xcheck.tape.protocol import About, Inputs, Replay
+from xcheck.tape.protocol import About, Backward, Gradients, Inputs, Replay
 from xcheck.tape.trees import leaves, map_inputs
 from xcheck_tensorflow import emulation, files, settings
 from xcheck_tensorflow.calling import adapted, declared_inputs, entry_point
@@ -96,22 +96,48 @@ class TensorFlowSide(Replayer):
         regime = self._regime_when_built(inputs)
         if regime.is_emulated:
             return self._run_by_recording(inputs, weights)
-        guard = Guard(regime.is_narrow)
         given = map_inputs(inputs, lambda _, array: tf.constant(array))
         try:
-            with (
-                regime.applied() as structure,
-                guard.loaded(structure.variables, weights),
-                noting(),
-                guard.on_ops(),
-            ):
+            with self._untouched(regime, weights):
                 outputs = _tensors(call_users(adapted(self._function), *given.args, **given.kwargs))
         except tf.errors.OpError:
             if not regime.is_narrow:
                 raise
             return self._run_by_recording(inputs, weights)  # Nothing can stand in for a kernel in a graph.
-        self._imitated |= guard.imitated
         return {name: value_of(tensor) for name, tensor in outputs.items() if tensor is not None}
+
+    def backward(self, inputs: Inputs, weights: Mapping[str, Array], asked: Backward) -> Gradients | None:
+        regime, tensors = self._regime_when_built(inputs), dict[str, Any]()
+        if regime.is_emulated:
+            return None
+        given = map_inputs(inputs, lambda name, array: tensors.setdefault(name, tf.constant(array)))
+        try:
+            with self._untouched(regime, weights) as structure:
+                at = [
+                    *map(tensors.get, asked.inputs),
+                    *(structure.variables[n].variable for n in asked.weights),
+                ]
+                with tf.GradientTape() as tape:
+                    tape.watch(at)
+                    outputs = _tensors(call_users(adapted(self._function), *given.args, **given.kwargs))
+                ends = [outputs[name] for name in asked.cotangents]
+                return Gradients(tuple(map(value_of, _gradients(tape, ends, asked.cotangents.values(), at))))
+        except Exception as error:  # An op has no gradient, or no kernel for it on this device.
+            if is_out_of_memory(error):
+                raise
+            return Gradients()
+
+    @contextmanager
+    def _untouched(self, regime: Regime, weights: Mapping[str, Array]) -> Iterator[Structure]:
+        guard = Guard(regime.is_narrow)
+        with (
+            regime.applied() as structure,
+            guard.loaded(structure.variables, weights),
+            noting(),
+            guard.on_ops(),
+        ):
+            yield structure
+        self._imitated |= guard.imitated
 
     def _run_by_recording(self, inputs: Inputs, weights: Mapping[str, Array]) -> dict[str, Array]:
         last = self.recording, self._recorded, self._in_float32
@@ -198,17 +224,21 @@ class TensorFlowSide(Replayer):
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(at)
             values = [tf.identity(value) for value in function(at)]
-        pairs = [pair for pair in zip(values, cotangents, strict=True) if pair[0].dtype.is_floating]
-        upstream = [tf.cast(tf.constant(cotangent), value.dtype) for value, cotangent in pairs]
         try:
             # A backward op may lack a 16-bit kernel where the forward one has it.
             with Guard(is_narrow=True).on_ops() if self.recording.narrow else nullcontext():
-                gradients = tape.gradient(
-                    [value for value, _ in pairs], at, upstream, unconnected_gradients="zero"
-                )
+                return values, _gradients(tape, values, cotangents, at)
         except (LookupError, NotImplementedError, tf.errors.NotFoundError, tf.errors.UnimplementedError):
             return values, None
-        return values, [tf.convert_to_tensor(gradient) for gradient in gradients]
+
+
+def _gradients(tape: Any, values: Sequence[Any], cotangents: Iterable[Array], at: Sequence[Any]) -> list[Any]:
+    pairs = [
+        (y, c) for y, c in zip(values, cotangents, strict=True) if y.dtype.is_floating or y.dtype.is_complex
+    ]
+    upstream = [tf.cast(tf.constant(cotangent), value.dtype) for value, cotangent in pairs]
+    found = tape.gradient([value for value, _ in pairs], at, upstream, unconnected_gradients="zero")
+    return [tf.convert_to_tensor(gradient) for gradient in found]
 
 
 def _tensors(result: Any) -> dict[str, Any]:

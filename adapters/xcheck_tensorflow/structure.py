@@ -86,7 +86,10 @@ class Structure:
 
     def _hold(self, weight: Any, name: str, parameter: bool, trainable: bool, gates: str = "") -> None:
         variable = weight if isinstance(weight, tf.Variable) else getattr(weight, "value", None)
-        if isinstance(variable, tf.Variable) and variable.dtype.is_floating and self._is_new(variable.handle):
+        is_inexact = isinstance(variable, tf.Variable) and (
+            variable.dtype.is_floating or variable.dtype.is_complex
+        )
+        if variable is not None and is_inexact and self._is_new(variable.handle):
             self.variables[_unused(name, self.variables)] = Held(variable, parameter, bool(trainable), gates)
 
     def _is_new(self, thing: object) -> bool:

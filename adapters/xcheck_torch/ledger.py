@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -67,6 +68,12 @@ class Ledger:
         self.recording = Recording()
         self._entries: _ByIdentity[Entry] = _ByIdentity()
         self._memories: _ByIdentity[list[_Write]] = _ByIdentity()
+        self._exposed: dict[int, tuple[list[_Write], Place]] = {}
+
+    def expose(self, tensor: Tensor, place: Place) -> None:
+        """NumPy now shares the tensor's memory, and may write to it unseen. What it writes is a constant."""
+        writes = self._writes(tensor)
+        self._exposed[id(writes)] = writes, place
 
     def entry(self, tensor: Tensor) -> Entry | None:
         return self._entries.get(tensor)
@@ -129,6 +136,9 @@ class Ledger:
         entry = self.entry(tensor) or self._adopt(tensor, place)
         if entry.pending:
             entry.number, entry.pending = entry.pending(), None
+        exposure = entry.seen == len(entry.writes) and self._exposed.get(id(entry.writes))
+        if exposure and not np.array_equal(to_array(tensor), self.recording.values[entry.number], True):
+            self.write(tensor, self.number(tensor), exposure[1], tracked=False)
         if entry.no_grad and grad:
             self._detach(entry, "no_grad", entry.no_grad)
         if entry.seen < len(entry.writes):

@@ -39,6 +39,8 @@ def record_op(
     inputs = [ledger.read(operand, place, grad) for operand in operands]
     if getattr(func, "__name__", "") in ESCAPES and operands and operands[0].is_floating_point():
         ledger.recording.escape(inputs[0], place.lines[0] if place.lines else "")
+    if op in ("numpy", "array", "dlpack") and operands:
+        ledger.expose(operands[0], place)
 
     rng = rng_state()
     result = func(*args, **kwargs)

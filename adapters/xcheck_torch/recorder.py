@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from xcheck_torch import private
 from xcheck_torch.calls import name_of
 from xcheck_torch.catalogue import BOOKKEEPING, KINDS, QUERIES
+from xcheck_torch.derivatives import record_derivative, record_hook
 from xcheck_torch.ledger import Ledger
 from xcheck_torch.opened import opened
 from xcheck_torch.ops import record_op
@@ -75,6 +76,12 @@ class Recorder(TorchFunctionMode):
         if private.is_custom_op(func):
             func = Sealed(op, "other", func)
         is_sealed = isinstance(func, Sealed)
+        if func is torch.autograd.grad and not (
+            kwargs.get("is_grads_batched") or private.is_differentiating()
+        ):
+            return record_derivative(self.ledger, func, args, kwargs, place, grad)
+        if op == "register_hook" and not args[0].is_leaf:
+            record_hook(self.ledger, args[0], args[1], place)
         if op in ("grad", "backward") or private.is_differentiating():
             self.ledger.miss("the derivative taken", place)
             return (func.function if is_sealed else func)(*args, **kwargs)

@@ -1,6 +1,6 @@
 """A PyTorch module or function as a side."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from xcheck.errors import XcheckError
 from xcheck.tape.data import Array, Tape, Weight
 from xcheck.tape.frames import call_users, failure_of
-from xcheck.tape.live import Mode, Recording, Replayer
+from xcheck.tape.live import Mode, Recording, Replayer, is_out_of_memory
 from xcheck.tape.precision import Precision
-from xcheck.tape.protocol import About, Inputs, Replay, Replayed
+from xcheck.tape.protocol import About, Backward, Gradients, Inputs, Replay, Replayed
 from xcheck.tape.trees import leaves, map_inputs
 from xcheck_torch import flags
 from xcheck_torch.ledger import Ledger
@@ -68,16 +68,45 @@ class TorchSide(Replayer):
 
     def run(self, inputs: Inputs, weights: Mapping[str, Array]) -> dict[str, Array]:
         with self.lent(weights), self.setting.running(), torch.no_grad():
-            for module in self.state.root.modules():
-                if isinstance(module, nn.TransformerEncoder):
-                    module.use_nested_tensor = False  # That path zeroes padded positions by design.
-            given = map_inputs(inputs, lambda _, array: self.input(array))
-            result = call_users(self.model, *given.args, **given.kwargs)
+            results = self._call(map_inputs(inputs, lambda _, array: self.input(array, keeps_float64=True)))
             return {
                 name: to_array(leaf, copy=True) if isinstance(leaf, Tensor) else np.array(leaf)
-                for name, leaf in leaves(result).items()
+                for name, leaf in results.items()
                 if isinstance(leaf, (Tensor, *_NUMBERS))
             }
+
+    def backward(self, inputs: Inputs, weights: Mapping[str, Array], asked: Backward) -> Gradients:
+        sources: dict[str, Tensor] = {}
+
+        def enter(name: str, array: Array) -> Tensor:
+            sources[name] = self.input(array, keeps_float64=True).requires_grad_(name in asked.inputs)
+            return sources[name].clone()  # The model may write to its input.
+
+        with torch.inference_mode(False), self.lent(weights), self.setting.running(), torch.enable_grad():
+            tensors = self.state.tensors()
+            learned = [tensors[name].requires_grad_() for name in asked.weights]
+            try:
+                results = self._call(map_inputs(inputs, enter))
+            except Exception as error:  # It reads tensors into NumPy, say, or writes to its weights.
+                if is_out_of_memory(error):
+                    raise
+                return Gradients()
+            at = [*map(sources.__getitem__, asked.inputs), *learned]
+            try:
+                # Not `autograd.grad`, which leaves out the hooks on accumulation, and breaks checkpointing.
+                if (
+                    total := _projected(map(results.get, asked.cotangents), asked.cotangents.values())
+                ) is not None:
+                    call_users(total.backward)
+            except Exception as error:
+                return Gradients(failure=failure_of(error))
+            return Gradients(tuple(to_array(torch.zeros_like(t) if t.grad is None else t.grad) for t in at))
+
+    def _call(self, given: Inputs) -> dict[str, Any]:
+        for module in self.state.root.modules():
+            if isinstance(module, nn.TransformerEncoder):
+                module.use_nested_tensor = False  # That path zeroes padded positions by design.
+        return leaves(call_users(self.model, *given.args, **given.kwargs))
 
     def record(self, inputs: Inputs, weights: Mapping[str, Array]) -> Tape:
         ledger = Ledger()
@@ -85,7 +114,9 @@ class TorchSide(Replayer):
         own = {name: weight.value for name, weight in self.weights().items() if name not in weights}
         is_cast = any(self.setting.stored(t.dtype) != t.dtype for t in self.state.tensors().values())
         with torch.inference_mode(False), self.lent(weights):
-            given = self.enter(ledger, inputs, self.state.tensors(), {} if is_cast else own)
+            given = self.enter(
+                ledger, inputs, self.state.tensors(), {} if is_cast else own, keeps_float64=True
+            )
             result = self.listen(Recorder(ledger, Places(self.state.paths())), self.model, given)
             for name, leaf in leaves(result).items():
                 if isinstance(leaf, Tensor):
@@ -100,13 +131,18 @@ class TorchSide(Replayer):
         return self.state.lent(weights, self.setting.stored)
 
     def enter(
-        self, ledger: Ledger, inputs: Inputs, weights: Mapping[str, Tensor], values: Mapping[str, Array]
+        self,
+        ledger: Ledger,
+        inputs: Inputs,
+        weights: Mapping[str, Tensor],
+        values: Mapping[str, Array],
+        keeps_float64: bool = False,
     ) -> Inputs:
         """Start a tape with the inputs and weights. `values` spare the copies of some weights."""
         self.recording = recording = ledger.recording
 
         def enter(name: str, array: Array) -> Tensor:
-            tensor = self.input(array)
+            tensor = self.input(array, keeps_float64)
             recording.inputs[name] = ledger.read(tensor, _EDGE)
             return tensor
 
@@ -143,10 +179,12 @@ class TorchSide(Replayer):
             save_file({name: t.to("cpu", copy=True).contiguous() for name, t in state.items()}, path)
         return f"from safetensors.torch import load_file\n\nmodel.load_state_dict(load_file({str(path)!r}))"
 
-    def input(self, array: Array) -> Tensor:
+    def input(self, array: Array, keeps_float64: bool = False) -> Tensor:
+        """A float input takes the dtype of the parameters."""
         tensor = to_tensor(array)
         dtype = tensor.dtype
-        if dtype.is_floating_point:
+        is_kept = keeps_float64 and self.setting.stored(dtype) == torch.float64
+        if dtype.is_floating_point and not is_kept:
             used = {p.dtype for p in self.state.root.parameters() if p.is_floating_point()}
             dtype = used.pop() if len(used) == 1 else self.setting.stored(dtype)
         elif array.dtype.kind in "iu" and array.dtype.itemsize > 1:
@@ -186,20 +224,26 @@ class TorchSide(Replayer):
         at = [tensor.detach().requires_grad_() for tensor in at]
         with torch.enable_grad():
             values = function(at)
-            # Passing the cotangents to `autograd.grad` would import sympy.
-            terms = [
-                (value * to_tensor(cotangent).to(value.device, value.dtype).conj()).sum().real
-                for value, cotangent in zip(values, cotangents, strict=True)
-                if value.requires_grad
-            ]
-            total = sum(terms)
-        if not terms:
+            total = _projected(values, cotangents)
+        if total is None:
             return values, [torch.zeros_like(tensor) for tensor in at]
         try:
             with Widening(self._mode.unrounded) if self._sealed and self._mode.wide else nullcontext():
                 return values, list(torch.autograd.grad(total, at, materialize_grads=True))
-        except RuntimeError:  # An op has no derivative, or the user's `backward` fails.
+        except RuntimeError as error:  # An op has no derivative, or the user's `backward` fails.
+            if is_out_of_memory(error):
+                raise
             return values, None
+
+
+def _projected(values: Iterable[Any], cotangents: Iterable[Array]) -> Tensor | None:
+    """A scalar with these cotangents. Passing them to autograd would import sympy."""
+    terms = [
+        (value * to_tensor(cotangent).to(value.device, value.dtype).conj()).sum().real
+        for value, cotangent in zip(values, cotangents, strict=True)
+        if isinstance(value, Tensor) and value.requires_grad
+    ]
+    return sum(terms[1:], terms[0]) if terms else None
 
 
 def _is_training(module: nn.Module) -> bool:

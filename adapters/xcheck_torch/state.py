@@ -54,7 +54,9 @@ class State:
     def tensors(self) -> dict[str, Tensor]:
         named = (*self.root.named_parameters(), *self.root.named_buffers())
         unique = {
-            id(tensor): (name, tensor) for name, tensor in reversed(named) if tensor.is_floating_point()
+            id(tensor): (name, tensor)
+            for name, tensor in reversed(named)
+            if tensor.is_floating_point() or tensor.is_complex()
         }
         return {
             _uncompiled(name): tensor for name, tensor in named if unique.get(id(tensor), ("",))[0] == name

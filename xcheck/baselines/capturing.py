@@ -1,12 +1,12 @@
 """From a live side to a recording: running it, and measuring now what cannot be measured later."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from xcheck.baselines.data import Kept, Measured, Recording, activations_read, pinned
+from xcheck.baselines.data import PROBE_ROW, Kept, Measured, Recording, activations_read, mark, pinned
 from xcheck.baselines.moves import moves_of
 from xcheck.engine import edges
 from xcheck.engine.alignment import Alignment
@@ -14,15 +14,20 @@ from xcheck.engine.graph import Graph
 from xcheck.engine.layout import Layout
 from xcheck.engine.links import MATCH, Link
 from xcheck.engine.measure import FAINT, ROUNDING_CREDIT, relative
+from xcheck.engine.own_calls import optimised_trail
+from xcheck.engine.pair import Pair
+from xcheck.engine.probing import probes_to_store
 from xcheck.engine.runs import Run
 from xcheck.engine.segments import Cutter, Segment
-from xcheck.engine.sketches import SUMS, sketch
-from xcheck.engine.trials import cotangent_for, cut_inside
-from xcheck.engine.verdict import optimised_trail
+from xcheck.engine.sketches import SUMS, sketch, sketch_of_result
+from xcheck.engine.trials import Request, Trials, cotangent_for, cut_inside
 from xcheck.errors import XcheckError
 from xcheck.sides import Opened
-from xcheck.tape.data import Array, is_float
+from xcheck.tape.data import Array, is_inexact
 from xcheck.tape.protocol import Replay
+from xcheck.weights.choices import Rules
+from xcheck.weights.pairing import Pairing
+from xcheck.weights.uses import Uses
 
 _FEW_OUTPUTS = 2
 """Beyond these, only the last is measured end to end: a spec returns every layer."""
@@ -47,9 +52,10 @@ def keep(run: Run, state: Mapping[str, int] | None = None) -> Kept:
     cutter = Cutter(graph, graph, links)
     whole = Cutter(graph, graph, [link for link in links if link.how == "input"])
     ends = [link for link in links if link.how == "declared"]
-    segments = [*cutter.segments(), *map(whole.cut, ends if len(ends) <= _FEW_OUTPUTS else ends[-1:])]
-    distinct = {(segment.output.reference, segment.reference): segment for segment in segments}
-    measured = tuple(_measured(fixed, distinct.values()))
+    parts = cutter.segments()
+    segments = [*parts, *map(whole.cut, ends if len(ends) <= _FEW_OUTPUTS else ends[-1:])]
+    distinct = {(segment.output.reference, segment.reference): segment for segment in segments[::-1]}
+    measured = tuple(_measured(fixed, distinct.values(), set(parts)))
     averages = {
         end: (old, twins)
         for old, end in ((graph.tape.weights[name], end) for name, end in (state or {}).items())
@@ -72,8 +78,9 @@ def _own_links(run: Run) -> list[Link]:
     return [*inner, *(_declared(graph, tensor) for tensor in graph.tape.outputs.values())]
 
 
-def _measured(run: Run, segments: Iterable[Segment]) -> Iterator[Measured]:
-    graph = run.graph
+def _measured(run: Run, segments: Iterable[Segment], probed: Container[Segment]) -> Iterator[Measured]:
+    graph, uses = run.graph, Uses(run)
+    itself = Pair(run, run, Pairing(uses, uses, Rules({}, by_value=True), {}).map)
     for segment in segments:
         nodes, end = segment.reference, segment.output.reference
         value, feeds = graph.values[end], cut_inside(graph, segment)
@@ -81,13 +88,28 @@ def _measured(run: Run, segments: Iterable[Segment]) -> Iterator[Measured]:
         learned = (graph.tape.weights[name] for name in graph.weights_of(nodes) if run.learns(name))
         wrt = (*(link.reference for link in segment.inputs), *learned)
         asked = Replay(nodes, feeds, (end,))
-        if wrt and run.about.gradients and is_float(value):
+        if wrt and run.about.gradients and is_inexact(value):
             asked = replace(asked, wrt=wrt, cotangents=(cotangent_for(value, is_stored=True),))
         narrow, twin = run.side.replay([asked, replace(asked, wide=True)])
         pairs = list(zip(narrow.gradients or (), twin.gradients or (), strict=False))
         sketches = np.array([list(map(sketch, pair)) for pair in pairs], np.float32).reshape(-1, 2, SUMS)
         rounding = _error(twin.values[0], value) if twin.values else 0.0
-        yield Measured(end, inputs, rounding, twin.exact and not twin.error, wrt[: len(pairs)], sketches)
+        rows = np.array([*_probed(Trials(itself, segment))] if segment in probed else [], np.float32)
+        is_exact = twin.exact and not twin.error
+        yield Measured(
+            end, inputs, rounding, is_exact, wrt[: len(pairs)], sketches, rows.reshape(-1, PROBE_ROW)
+        )
+
+
+def _probed(trials: Trials) -> Iterator[Array]:
+    run = trials.pair.reference
+    for probe in probes_to_store(trials):
+        asked, _ = trials.replays(Request(probe), trials.inputs(probe))
+        results = run.side.replay([asked, replace(asked, wide=False)])
+        if all(result.values and result.values[0].shape == trials.recorded.shape for result in results):
+            twin, narrow = (sketch_of_result(result.values[0], trials.recorded) for result in results)
+            if np.isfinite(twin).all():
+                yield np.array([*mark(run.graph, asked.feeds), *twin, _error(twin, narrow)])
 
 
 def _averages(run: Run, segment: Segment, old: int) -> Array | None:

@@ -147,7 +147,6 @@ def verify_port(recording: Recording, opened: Opened, *, copy: bool, pinned: Map
     comparison = Comparison(sides, recording.inputs, options, _values(recording))
     tally, about = comparison.run(), recording.about
     tally.notes.append(f"the reference is a recording of {about.framework} {about.version} on {about.device}")
-    tally.not_compared.append("other inputs than the recorded ones, since a baseline gets no probes")
     pair = comparison.pair
     tallies = _with_steps(tally, pair, recording, opened, comparison.images)
     for each in tallies:

@@ -3,12 +3,17 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from xcheck.baselines.moves import Move
 from xcheck.engine.graph import Graph
-from xcheck.tape.data import Array, Tape, Weight
+from xcheck.engine.sketches import SUMS, sketch
+from xcheck.tape.data import Array, Tape, Weight, is_inexact
 from xcheck.tape.protocol import About, Inputs
 from xcheck.tape.training import StepTape, Turned
 from xcheck.training.course import Course
+
+PROBE_ROW = 2 * SUMS + 1
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,8 @@ class Measured:
     wrt: tuple[int, ...]
     sketches: Array
     """Of the gradient for each of `wrt`, in float32 and by the twin: (wrt, 2, sums)."""
+    probes: Array = field(default_factory=lambda: np.zeros((0, PROBE_ROW), np.float32))
+    """A row for each: the `mark` of what it feeds, a sketch of the twin's result, and float32's error."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +100,14 @@ class Baseline:
 def activations_read(graph: Graph, nodes: tuple[int, ...], fed: Iterable[int]) -> tuple[int, ...]:
     """With its output, this identifies a segment."""
     return tuple(sorted(graph.signals.intersection([*graph.reads(nodes), *fed])))
+
+
+def mark(graph: Graph, feeds: Mapping[int, Array]) -> Array:
+    """Identifies a probe by its values, which another version of xcheck or of NumPy may make otherwise."""
+    changes = (np.nan_to_num(x - graph.values[t]) for t, x in sorted(feeds.items()) if is_inexact(x))
+    return sum(
+        (np.roll(sketch(change), at) for at, change in enumerate(filter(np.any, changes))), np.zeros(SUMS)
+    )
 
 
 def draws_of(tape: Tape) -> list[int]:

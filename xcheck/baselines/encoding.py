@@ -1,16 +1,16 @@
-"""Format 1: a baseline as plain data and named arrays, and back. What it writes must be read for good."""
+"""A baseline as plain data and named arrays, and back. What it writes must be read for good."""
 
 import hashlib
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from xcheck.baselines.data import Baseline, Kept, Measured, Recording, Trained
+from xcheck.baselines.data import PROBE_ROW, Baseline, Kept, Measured, Recording, Trained
 from xcheck.baselines.moves import Move
 from xcheck.engine.sketches import SUMS
 from xcheck.errors import XcheckError
@@ -18,12 +18,13 @@ from xcheck.tape.data import Array, Node, Role, Tape, Weight
 from xcheck.tape.protocol import About, Inputs
 from xcheck.tape.training import StepTape, Turned
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 is the same without the keys that are read with a default."""
 
 # A field that a class gains later is no part of the format until it is listed here.
 _FIELDS: Mapping[type, str] = {
     About: "framework version device gradients training channels_first input_shapes precision emulated flags",
-    Node: "op kind inputs outputs args roles path lines built outside",
+    Node: "op kind inputs outputs args roles path lines built complete outside",
     Role: "operand name axes flipped part unit after recurrent",
     Move: "sources shape start strides places",
     Weight: "parameter trainable gates",
@@ -109,6 +110,7 @@ class Writer:
             for at, value in enumerate(tape.values)
         )
         sketches = np.concatenate([np.zeros((0, 2, SUMS), np.float32), *(s.sketches for s in kept.segments)])
+        probes = [(at, *row) for at, segment in enumerate(kept.segments) for row in segment.probes]
         return {
             "inputs": tape.inputs,
             "weights": tape.weights,
@@ -120,6 +122,7 @@ class Writer:
             "unseen": [words.replace(f"{self._folder}{os.sep}", "") for words in tape.unseen],
             "segments": self._plain(kept.segments),
             "sketches": self._array(sketches, f"{prefix}sketches"),
+            "probes": self._array(np.array(probes, np.float32).reshape(-1, 1 + PROBE_ROW), f"{prefix}probes"),
             "rounding": self._array(kept.rounding, f"{prefix}rounding"),
             "optimised": self._plain(tuple(kept.optimised.items())),
             "averages": self._plain(tuple(kept.averages.items())),
@@ -260,6 +263,10 @@ class Reader:
             unseen=tuple(written["unseen"]),
         )
         segments = self._segments(self._plain(written["segments"]), self._arrays[written["sketches"]])
+        if (probes := self._arrays.get(written.get("probes", ""))) is not None:
+            segments = tuple(
+                replace(x, probes=probes[probes[:, 0] == at, 1:]) for at, x in enumerate(segments)
+            )
         optimised, averages = (dict(self._plain(written[key])) for key in ("optimised", "averages"))
         return Kept(tape, moves, segments, self._arrays[written["rounding"]], optimised, averages)
 

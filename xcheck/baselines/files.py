@@ -90,10 +90,10 @@ def read_document(file: Path) -> dict[str, Any]:
     number = document.get("format") if isinstance(document, dict) else None
     if isinstance(number, int) and number > FORMAT:
         raise XcheckError(
-            f"the baseline {file} has the newer format {number}, and this xcheck reads format {FORMAT}\n"
+            f"the baseline {file} has the newer format {number}; this xcheck reads up to format {FORMAT}\n"
             "help: upgrade xcheck"
         )
-    if number != FORMAT:
+    if number not in range(1, FORMAT + 1):
         raise XcheckError(f"{file} is no baseline, or was edited: it has no valid `format`\n{_RESTORE}")
     if document.pop("checksum", None) != _checksum(document):
         raise XcheckError(f"the baseline {file} was edited: its checksum does not match\n{_RESTORE}")

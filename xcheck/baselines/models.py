@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from xcheck.baselines.capturing import recording_of
 from xcheck.baselines.data import Recording
-from xcheck.engine.edges import Images, checked
+from xcheck.engine.edges import Images, checked, in_float32
 from xcheck.engine.runs import Run
 from xcheck.engine.tally import Tally
 from xcheck.errors import Raised
@@ -22,7 +22,13 @@ from xcheck.weights.uses import Uses
 
 def record_model(name: str, opened: Opened, given: Given, *, varies: bool, is_remote: bool) -> Recording:
     """With `varies`, constant weights are varied first, as they are before any copy into a port."""
-    run = Run.of(name, opened.side, checked(given.inputs, Tally()), given.weights, is_remote)
+    run = Run.of(
+        name,
+        opened.side,
+        in_float32(inputs := checked(given.inputs, Tally())) or inputs,
+        given.weights,
+        is_remote,
+    )
     wide = _in_float32(run) if half_of(run.about.precision) or Shipped.of(run).held else None
     run = wide or run
     if failure := run.graph.tape.failure:

@@ -6,15 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from xcheck.baselines.data import Kept, Measured, Recording, activations_read, pinned
+from xcheck.baselines.data import Kept, Measured, Recording, activations_read, mark, pinned
 from xcheck.engine.graph import Graph
-from xcheck.engine.sketches import spread
+from xcheck.engine.measure import relative
+from xcheck.engine.sketches import SUMS, spread
 from xcheck.errors import XcheckError
 from xcheck.tape.data import Array, Tape, Weight, is_float
 from xcheck.tape.precision import Precision
-from xcheck.tape.protocol import About, Inputs, Replay, Replayed
+from xcheck.tape.protocol import About, Backward, Inputs, Replay, Replayed
 
 _UNKNOWN = "a baseline cannot be run on other values"
+_SAME_PROBE = 1e-7
 _GROWTH = 16
 """How much a segment may amplify the rounding of the measured ones that it joins."""
 
@@ -44,7 +46,7 @@ class Replaying:
         made = (tensor for at in replay.nodes for tensor in graph.nodes[at].outputs)
         rounds = replay.unrounded and not changed and any(tensor in graph.tape.narrow for tensor in made)
         if rounds or any(value is None for value in values):
-            return Replayed(error=_UNKNOWN)
+            return self._probed(replay) or Replayed(error=_UNKNOWN)
         found = tuple(x.astype(float) if replay.wide and is_float(x) else x for x in values if x is not None)
         if changed:
             return Replayed(found)
@@ -57,6 +59,17 @@ class Replaying:
         )
         gradients = self._gradients(replay, measured[0]) if replay.wrt and measured[0] else None
         return Replayed(found, gradients, all(each and each.exact for each in measured), rounding=rounding)
+
+    def _probed(self, replay: Replay) -> Replayed | None:
+        graph, output = self._graph, replay.outputs[0]
+        measured = self._measured.get((output, activations_read(graph, replay.nodes, replay.feeds)))
+        if not measured or replay.outputs[1:] or replay.unrounded or not len(measured.probes):
+            return None
+        asked = mark(graph, replay.feeds)
+        for row in (row for row in measured.probes if relative(asked, row[:SUMS]) < _SAME_PROBE):
+            result = spread(row[SUMS:-1], graph.values[output].shape)
+            return Replayed((result,), exact=measured.exact, is_sketch=True, rounding=(float(row[-1]),))
+        return None
 
     def _changed(self, replay: Replay) -> dict[int, Array | None]:
         """The tensors that the feeds change; None where only the framework could say how."""
@@ -110,6 +123,9 @@ class Stored(Replaying):
     def run(self, inputs: Inputs, weights: Mapping[str, Array]) -> dict[str, Array]:
         tape = self._tape
         return {name: self._recording.untouched.get(name, tape.values[t]) for name, t in tape.outputs.items()}
+
+    def backward(self, inputs: Inputs, weights: Mapping[str, Array], asked: Backward) -> None:
+        return None
 
     def record(self, inputs: Inputs, weights: Mapping[str, Array]) -> Tape:
         return self._tape

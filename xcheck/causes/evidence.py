@@ -7,10 +7,21 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from xcheck.engine.judge import Outcome, noise_floor
-from xcheck.engine.measure import CHAOTIC, FAINT, FAULT_SCORE, distance, is_broken, norm, relative
+from xcheck.engine.judge import Outcome
+from xcheck.engine.measure import (
+    CHAOTIC,
+    FAINT,
+    FAULT_SCORE,
+    distance,
+    gaps,
+    is_broken,
+    norm,
+    relative,
+    typical,
+)
 from xcheck.engine.pair import Pair
 from xcheck.engine.probes import LARGE, REAL, SMALL
+from xcheck.engine.scoring import noise_floor
 from xcheck.engine.segments import Segment, has_attention
 from xcheck.engine.trials import Request, Result, Trials
 from xcheck.tape.data import Array, Node
@@ -99,7 +110,7 @@ class Evidence:
         is_masked = any(has_attention(view.graph, view.positions) for view in self.sides)
         is_probed = self.inputs and not self.pair.reference.is_stored
         probes = [REAL, SMALL, *(() if is_masked else (LARGE,))] if is_probed else [REAL]
-        if (shown := self.outcome.probe) not in probes and shown.weight_scale == 1:
+        if (shown := self.outcome.probe) not in probes and is_probed and not shown.changes_weights:
             probes.insert(1, shown)
         results = self.trials.run(*map(Request, probes))
         found = [_sample(self.trials.inputs(p), result) for p, result in zip(probes, results, strict=True)]
@@ -137,7 +148,11 @@ class Evidence:
         if at and is_broken(actual):
             return True
         with np.errstate(all="ignore"):
-            gap = distance(actual, formula(*sample.inputs))
+            gap = distance(actual, fitted := formula(*sample.inputs))
+            if self.outcome.is_local and gap < np.inf and not at:  # The norm would let any formula pass.
+                sizes = np.maximum(np.abs(actual), typical(actual))
+                if np.any(gaps(actual, fitted) > self.outcome.error / 10 * sizes):
+                    return False
         result = sample.results[view.index]
         floor = noise_floor(self.trials, actual, exact=result.exact)
         if gap <= FAULT_SCORE * max(floor, min(result.rounding, FAINT) * norm(actual)):

@@ -11,8 +11,8 @@ import numpy as np
 
 from xcheck.causes.evidence import Evidence, Sample, View
 from xcheck.engine.graph import Graph
-from xcheck.engine.judge import noise_floor
 from xcheck.engine.measure import FAULT_SCORE, distance, norm, ratio
+from xcheck.engine.scoring import noise_floor
 from xcheck.tape.data import Array
 from xcheck.tape.protocol import Replay
 

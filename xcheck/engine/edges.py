@@ -7,11 +7,11 @@ import numpy as np
 
 from xcheck.engine.layout import Layout, channel_orders
 from xcheck.engine.links import Link
-from xcheck.engine.measure import distance, is_broken
+from xcheck.engine.measure import distance
 from xcheck.engine.runs import Run
 from xcheck.engine.tally import Tally
 from xcheck.errors import XcheckError
-from xcheck.tape.data import Array, Shape, is_float
+from xcheck.tape.data import Array, Shape, is_inexact
 from xcheck.tape.protocol import About, Inputs
 from xcheck.tape.trees import input_arrays, map_inputs
 
@@ -48,7 +48,7 @@ class Images:
     def of(self, array: Array) -> Layout:
         return (
             self.layout(array.shape)
-            if is_float(array) or array.dtype == np.uint8
+            if is_inexact(array) or array.dtype == np.uint8
             else Layout.same(array.shape)
         )
 
@@ -57,23 +57,33 @@ class Images:
 
 
 def checked(inputs: Inputs, tally: Tally) -> Inputs:
-    """Floats become float32, and inputs that cannot show a fault are pointed out."""
+    """Inputs that cannot show a fault are pointed out."""
 
     def check(name: str, array: Array) -> Array:
-        if array.dtype.kind not in "biuf":
+        if array.dtype.kind not in "biufc":
             raise XcheckError(f"input {name} holds {array.dtype}; only numbers can be compared")
         if not array.size:
             raise XcheckError(f"input {name} is empty: its shape is {array.shape}")
-        if is_broken(array):
-            raise XcheckError(f"input {name} holds NaN or infinity, so nothing after it could be compared")
+        if not np.isfinite(array).any():
+            raise XcheckError(f"input {name} holds only NaN or infinity, so nothing could be compared")
         if array.size > 1 and array.min() == array.max():
             hidden = "a mask that masks nothing" if array.flat[0] == 1 else "a constant"
             tally.warnings.append(f"input {name} is all {array.flat[0]}: {hidden} cannot show every fault")
-        return array.astype(np.float32) if array.dtype == np.float64 else array
+        return array
 
     if not input_arrays(inputs):
         raise XcheckError("the inputs hold no array\nhelp: give NumPy arrays or the framework's tensors")
     return map_inputs(inputs, check)
+
+
+def in_float32(inputs: Inputs) -> Inputs | None:
+    """For models that do not take NumPy's default of 64 bits. None if no input has them."""
+    narrower = {np.dtype(np.float64): np.float32, np.dtype(np.complex128): np.complex64}
+    if not any(array.dtype in narrower for array in input_arrays(inputs).values()):
+        return None
+    return map_inputs(
+        inputs, lambda _, array: array.astype(narrower.get(array.dtype, array.dtype), copy=False)
+    )
 
 
 def input_links(reference: Run, port: Run, images: Images) -> list[Link]:

@@ -13,6 +13,7 @@ from xcheck.causes.gradients import finite_differences
 from xcheck.causes.registry import Diagnosis
 from xcheck.causes.search import diagnose
 from xcheck.causes.training import dropping_otherwise
+from xcheck.engine.clearing import Clearer
 from xcheck.engine.judge import Outcome
 from xcheck.engine.measure import FAINT, ROUNDING_CREDIT
 from xcheck.engine.places import Place, map_of, place_of, where_in
@@ -51,6 +52,8 @@ class Failing:
             self._report_random()
         elif outcome.probe is not REAL and (line := self._escape()):
             self._doubt(f"differs on other inputs, perhaps because a value left the framework at {line}")
+        elif outcome.probe is not REAL and self._may_be_unreachable():
+            self._doubt(f"differs on {outcome.probe.words}, which the ops before it may never give")
         else:
             self._report_difference()
 
@@ -64,7 +67,7 @@ class Failing:
         regions = regions or [self.segment]
         found = self._diagnose(regions)
         is_explained = any(diagnosis.confirmed for _, diagnosis in found)
-        if outcome.state == "differs" and outcome.peak < FAINT and not is_explained:
+        if outcome.state == "differs" and outcome.peak < FAINT * self.pair.fineness and not is_explained:
             figures = f"{outcome.error:.0e} where rounding explains {outcome.rounding:.0e}"
             self._doubt(f"differs faintly in {self._quantity()}, by {figures}, for no known cause")
             return
@@ -76,10 +79,13 @@ class Failing:
         )
         referee = self._referee(trials, request) if outcome.is_gradient else None
         where = error_map = None
-        if theirs is not None and ours is not None:
+        if (
+            theirs is not None
+            and ours is not None
+            and not trials.is_sketched(outcome.probe, outcome.quantity)
+        ):
             where = None if outcome.is_gradient else where_in(theirs, ours)
-            is_sketch = outcome.is_gradient and self.pair.reference.is_stored
-            error_map = None if is_sketch else map_of(self._quantity(), theirs, ours)
+            error_map = map_of(self._quantity(), theirs, ours)
         add = partial(self._add, regions[0], where=where, referee=referee, error_map=error_map)
         for cause, diagnosis in found:
             add(cause, diagnosis)
@@ -95,7 +101,14 @@ class Failing:
         return kinds not in ([{True}, {False}], [{False}, {True}])
 
     def _diagnose(self, regions: list[Segment]) -> list[tuple[str, Diagnosis]]:
-        return diagnose(self.pair, chain(regions, surroundings(self.judged, self.segment)), self.outcome)
+        values, around = self.pair.reference.graph.values, surroundings(self.judged, self.segment)
+        # The formulas are those of real numbers.
+        real = (
+            region
+            for region in chain(regions, around)
+            if all(values[link.reference].dtype.kind != "c" for link in (*region.inputs, region.output))
+        )
+        return diagnose(self.pair, real, self.outcome)
 
     def _report_random(self) -> None:
         """The draws differ by right; the rate and scale of a dropout must not."""
@@ -109,7 +122,12 @@ class Failing:
     def _report_broken(self) -> None:
         side = self.outcome.culprits[-1]
         node = first_broken(self.pair, self.segment, side)
-        if len(self.outcome.culprits) == 2:
+        if self.outcome.is_gradient and len(self.outcome.culprits) == 2:
+            self._doubt(f"has NaN or infinity in {self._quantity()} on both sides, in different elements")
+        elif self.outcome.is_gradient:
+            summary = f"NaN or infinity appears in {self._quantity()}; the other side's stays finite"
+            self._add(self.segment, precision.NON_FINITE, Diagnosis(summary=summary, fix=None), side)
+        elif len(self.outcome.culprits) == 2:
             place = self.segment.output.name or self._place(self.segment, side, node)
             words = "on both sides, so what follows is not compared"
             self.tally.doubts.append(f"NaN or infinity first appears at {place}, {words}")
@@ -217,6 +235,10 @@ class Failing:
             return "finite differences agree with neither side's gradient"
         right, wrong = (run.name for run in (self.runs if is_right[0] else self.runs[::-1]))
         return f"finite differences agree with the gradient of {right}, and not with that of {wrong}"
+
+    def _may_be_unreachable(self) -> bool:
+        """A baseline cannot run the longer segment that would tell."""
+        return self.pair.reference.is_stored and any(Clearer(self.judged).with_makers(self.segment))
 
     def _escape(self) -> str | None:
         """A value that went through Python is frozen in the tape, so replays on other inputs are wrong."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xcheck.tape.data import Array, Node, Tape, is_float
+from xcheck.tape.data import Array, Node, Tape, is_float, is_inexact
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Graph:
             for reached in (self.data, self.weighted, varying):
                 if not reached.isdisjoint(node.inputs):
                     reached.update(node.outputs)
-        self.signals = {t for t in self.data & varying if is_float(tape.values[t])}
+        self.signals = {t for t in self.data & varying if is_inexact(tape.values[t])}
         """The activations: floats that could take any value, unlike ids, masks and what is made of them."""
         self.ends = tuple(tape.outputs.values()) if tape.failure is None else self._loose_ends()
         self.live = self.cone(self.ends).nodes
@@ -81,7 +81,7 @@ class Graph:
         """The tensor of which this one is only a rearrangement or a cast."""
         if (at := self.producer.get(tensor)) is None or self.nodes[at].kind not in ("move", "cast", "detach"):
             return None
-        sources = [t for t in self.nodes[at].inputs if is_float(self.values[t])]
+        sources = [t for t in self.nodes[at].inputs if is_inexact(self.values[t])]
         is_whole = len(sources) == 1 and self.values[sources[0]].size == self.values[tensor].size
         return sources[0] if is_whole else None
 
@@ -134,6 +134,6 @@ class Graph:
 def _is_continuous(value: Array) -> bool:
     """A float input of zeros and one other value is taken for a mask."""
     if not is_float(value):
-        return False
+        return is_inexact(value)
     others = value[value != 0]
     return not others.size or not (np.all(others == others[0]) and (others[0] == 1 or others[0] <= -1e3))

@@ -1,18 +1,18 @@
 """Rounding or fault: float64 twins are compared in units of measured float32 rounding."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from xcheck.engine.graph import Graph
 from xcheck.engine.measure import (
-    CHAOTIC,
     FAINT,
     FAULT_SCORE,
     ROUNDING_CREDIT,
     UNIT,
+    broken,
     distance,
     is_broken,
     norm,
@@ -21,16 +21,15 @@ from xcheck.engine.measure import (
 )
 from xcheck.engine.probes import REAL, Probe
 from xcheck.engine.probing import is_identical, probes_for
+from xcheck.engine.scoring import Scoring, sensitivity, tipping
 from xcheck.engine.trials import OUTPUT, Request, Result, Trials
 from xcheck.report.profile import Figures
-from xcheck.tape.data import Array, is_float
+from xcheck.tape.data import Array, is_inexact
 
-_FEW = 16  # With fewer elements, measured rounding is often small by luck.
-_INEXACT = 8.0
 _CLEAR = 1e-4
 _KERNEL_CREDIT = 1e-4
 """No other order of summation moves a float32 result this far; TF32 does."""
-_FLIP_CREDIT = 5e-2
+FLIP_CREDIT = 5e-2
 """Where rounding may tip an element over a kink, and so switch its gradient on or off."""
 
 
@@ -42,10 +41,14 @@ class Outcome:
     probe: Probe = REAL
     error: float = 0.0
     rounding: float = UNIT
+    is_local: bool = False
+    """The error is that of a few elements, which the whole tensor would hide."""
     culprits: tuple[int, ...] = ()
     """For `float32` and `broken`: 0 for the reference, 1 for the port, or both."""
     words: str = ""
     lacks_gradients: bool = False
+    refused: tuple[Probe, ...] = ()
+    """The probes whose values an op does not take, as a Cholesky factorisation takes no negated matrix."""
     clearest: Probe = REAL
     peak: float = 0.0
     """The error on `clearest`, the input that shows the difference best."""
@@ -58,60 +61,121 @@ class Outcome:
         return self.quantity != OUTPUT
 
 
-def judge(trials: Trials, probes: list[Probe] | None = None) -> Outcome:
-    """The first thing that differs: outputs before gradients, the real input before the probes."""
+def judge(trials: Trials, probes: Sequence[Probe] | None = None) -> Outcome:
+    return next(outcomes(trials, probes))
+
+
+def outcomes(trials: Trials, probes: Sequence[Probe] | None = None) -> Iterator[Outcome]:
+    """Each thing that differs: outputs before gradients, the real input before the probes.
+
+    The last outcome is not `differs`. It holds for a caller that has cleared all those before it.
+    """
     pair, segment = trials.pair, trials.segment
     recorded = pair.reference.graph.values[segment.output.reference]
-    if any(map(is_broken, trials.inputs(REAL))):
-        return Outcome("skipped")
-    is_stored = pair.reference.is_stored
+    if any(map(is_broken, trials.inputs(REAL))) and not pair.has_missing_values:
+        yield Outcome("skipped")  # The segment that made the NaN has a finding or a doubt.
+        return
     fits = pair.port.graph.values[segment.output.port].shape == segment.output.layout.port
-    if not is_broken(recorded) and (fits and _repeats(trials) if is_stored else is_identical(trials)):
-        return Outcome("agrees")
-    probes = [REAL] if is_stored else probes or probes_for(trials)
+    is_same = is_identical(trials) and (not pair.reference.is_stored or _repeats(trials))
+    if is_same and (pair.has_missing_values or not is_broken(recorded)):
+        yield Outcome("agrees")
+        return
+    probes = probes or probes_for(trials)
     wide = [Request(probe, gradients=fits and probe.has_gradients) for probe in probes]
-    (_, narrow), *twins = trials.run(Request(wide=False), *wide)
-    if narrow.output is None:
-        return Outcome("unreplayable", words=str(narrow.error))
-    if culprits := _sides(is_broken(recorded), is_broken(narrow.output)):
-        return Outcome("broken", culprits=culprits, error=relative(recorded, narrow.output))
-    if error := twins[0][0].error or twins[0][1].error:
-        return Outcome("unreplayable", error=relative(recorded, narrow.output), words=error)
+    (_, narrow), *results = trials.run(Request(wide=False), *wide)
+    if stop := _why_not_comparable(trials, narrow, results[0]):
+        yield stop
+        return
+    twins = {p: pair for p, pair in zip(probes, results, strict=True) if all(r.has(OUTPUT) for r in pair)}
     worst: dict[bool, Figures] = {}
     for is_gradient in (False, True):
-        for request, (theirs, ours) in zip(wide, twins, strict=True):
-            names = [name for name in theirs.gradients if name in ours.gradients] if is_gradient else [OUTPUT]
-            for name in names if theirs.output is not None and ours.output is not None else ():
-                outcome = _score(trials, request.probe, name, theirs, ours)
-                if outcome.state != "agrees":
-                    outcome = replace(outcome, forward=worst.get(False))
-                    return _with_peak(outcome, dict(zip(probes, twins, strict=True)))
-                figures = outcome.error, outcome.rounding
-                worst[is_gradient] = max(figures, worst.get(is_gradient, figures))
-        if not is_gradient and (gap := relative(recorded, narrow.output)) > ROUNDING_CREDIT:
-            if distance(recorded, narrow.output) <= FAULT_SCORE * _sensitivity(trials, twins[0][0]):
-                continue  # The result cancels to nothing. If that matters, the model's output shows it.
-            own = [
-                max(relative(_part(twin, OUTPUT), got), twin.rounding)
-                for twin, got in zip(twins[0], (recorded, narrow.output), strict=True)
-            ]
-            culprits = _sides(*(error > max(own) / 30 for error in own))
-            return Outcome("float32", error=gap, rounding=max(min(own), UNIT), culprits=culprits)
-    if pair.is_upgrade and fits and (changed := _float32_change(trials, twins[0])):
-        return changed
-    return Outcome(
-        "agrees",
-        error=max(worst.values(), default=(0.0,))[0],
-        lacks_gradients=_lacks_gradients(trials, twins[0]),
-        forward=worst.get(False),
-        backward=worst.get(True),
-    )
+        for probe, (theirs, ours) in twins.items():
+            for name in [name for name in theirs.gradients if ours.has(name)] if is_gradient else [OUTPUT]:
+                outcome = _compared(trials, probe, name, (theirs, ours))
+                if outcome.state == "agrees":
+                    figures = outcome.error, outcome.rounding
+                    worst[is_gradient] = max(figures, worst.get(is_gradient, figures))
+                else:
+                    yield _with_peak(replace(outcome, forward=worst.get(False)), twins)
+        if not is_gradient and (loss := _float32_loss(trials, narrow.of(OUTPUT))):
+            yield loss
+            return
+    failed = {p: pair for p, pair in zip(probes, results, strict=True) if p not in twins}
+    if cut_short := [r.error for pair in failed.values() for r in pair if r.error and not r.is_refused]:
+        yield Outcome("unreplayable", words=cut_short[0])
+    elif pair.is_upgrade and fits and probes[0] is REAL and (changed := _float32_change(trials, results[0])):
+        yield changed
+    else:
+        yield Outcome(
+            "agrees",
+            error=max(worst.values(), default=(0.0,))[0],
+            lacks_gradients=wide[0].gradients and _lacks_gradients(trials, results[0]),
+            refused=tuple(failed),
+            forward=worst.get(False),
+            backward=worst.get(True),
+        )
+
+
+def _why_not_comparable(trials: Trials, narrow: Result, twins: tuple[Result, Result]) -> Outcome | None:
+    """`narrow` is the port's float32 result on the real input."""
+    if not narrow.has(OUTPUT):
+        return Outcome("unreplayable", words=str(narrow.error))
+    own = trials.recorded, narrow.of(OUTPUT)
+    if culprits := _sides(*map(is_broken, own)):
+        lost = [broken(value) for value in own]
+        if trials.pair.has_missing_values and lost[0].shape == lost[1].shape:
+            culprits = _sides((lost[0] & ~lost[1]).any(), (lost[1] & ~lost[0]).any())
+        elif len(culprits) == 2 and not any(np.isnan(value).any() for value in own):
+            # Infinity is a fill if it is there in float64 too, and an overflow if not.
+            [real] = trials.run(Request())
+            is_fill = all(r.has(OUTPUT) and np.array_equal(broken(r.of(OUTPUT)), lost[0]) for r in real)
+            culprits = () if is_fill and np.array_equal(lost[0], lost[1]) and not lost[0].all() else culprits
+    if culprits:
+        return Outcome("broken", culprits=culprits, error=relative(*own))
+    if error := twins[0].error or twins[1].error:
+        return Outcome("unreplayable", error=relative(*own), words=error)
+    return None
+
+
+def _compared(trials: Trials, probe: Probe, name: str, twins: tuple[Result, Result]) -> Outcome:
+    score = Scoring(trials, probe, name, twins).score()
+    outcome = Outcome("agrees", name, probe, score.error, score.rounding, score.is_local)
+    if name != OUTPUT and probe is REAL:
+        lost = [~np.isfinite(twin.of(name)) for twin in twins]
+        if any(each.any() for each in lost) and not np.array_equal(lost[0], lost[1]):
+            return replace(outcome, state="broken", culprits=_sides(*(each.any() for each in lost)))
+    return replace(outcome, state="differs") if score.differs else outcome
+
+
+def _float32_loss(trials: Trials, narrow: Array) -> Outcome | None:
+    """The twins agree, and the results in the sides' own precision must too."""
+    own, pair = (trials.recorded, narrow), trials.pair
+    if not is_inexact(own[0]) and not is_inexact(narrow):
+        if not (wrong := np.asarray(own[0] != narrow)).any() or not (wrong := wrong & ~tipping(trials)).any():
+            return None
+        own, gap = (own[0][wrong], narrow[wrong]), math.sqrt(np.mean(wrong))
+    elif (gap := relative(*own)) <= (FAINT * pair.fineness if pair.is_double else ROUNDING_CREDIT):
+        return None
+    elif distance(*own) <= FAULT_SCORE * sensitivity(trials):
+        return None  # The result cancels to nothing. If that matters, the model's output shows it.
+    else:
+        wrong = np.asarray(True)
+    [twins] = trials.run(Request())
+    if not all(twin.has(OUTPUT) for twin in twins):
+        return Outcome("unreplayable", error=gap, words=str(twins[0].error or twins[1].error))
+    errors = [
+        max(relative(twin.of(OUTPUT)[wrong].reshape(got.shape), got), twin.rounding)
+        for twin, got in zip(twins, own, strict=True)
+    ]
+    culprits = _culprits(errors)
+    if len(culprits) == 2 and is_inexact(narrow) and gap <= ROUNDING_CREDIT:
+        return None  # Two float64 sides that both take a step in float32.
+    return Outcome("float32", error=gap, rounding=max(min(errors), pair.unit), culprits=culprits)
 
 
 def _lacks_gradients(trials: Trials, results: tuple[Result, Result]) -> bool:
-    pair, segment = trials.pair, trials.segment
-    is_float_result = is_float(pair.reference.graph.values[segment.output.reference])
-    has_any = pair.has_gradients and is_float_result and bool(segment.inputs or trials.shared_parameters[0])
+    has_any = trials.pair.has_gradients and is_inexact(trials.recorded)
+    has_any = has_any and bool(trials.segment.inputs or trials.shared_parameters[0])
     return has_any and not all(result.gradients for result in results)
 
 
@@ -119,9 +183,9 @@ def _repeats(trials: Trials) -> bool:
     """Float32 gives what the baseline holds, to the last bits, so no twin is needed."""
     [(theirs, ours)] = trials.run(Request(wide=False, gradients=True))
     names = OUTPUT, *theirs.gradients
-    if _lacks_gradients(trials, (theirs, ours)) or not all(_has(r, n) for r in (theirs, ours) for n in names):
+    if _lacks_gradients(trials, (theirs, ours)) or not all(r.has(n) for r in (theirs, ours) for n in names):
         return False
-    return all(relative(_part(theirs, name), _part(ours, name)) <= FAULT_SCORE * UNIT for name in names)
+    return all(relative(theirs.of(name), ours.of(name)) <= FAULT_SCORE * trials.pair.unit for name in names)
 
 
 def _float32_change(trials: Trials, twins: tuple[Result, Result]) -> Outcome | None:
@@ -132,18 +196,16 @@ def _float32_change(trials: Trials, twins: tuple[Result, Result]) -> Outcome | N
     [narrow] = trials.run(Request(wide=False, gradients=True))
     largest = max(map(norm, twins[0].gradients.values()), default=0.0)
     is_same_device = pair.reference.about.device == pair.port.about.device
-    for name in (n for n in (OUTPUT, *twins[0].gradients) if all(_has(r, n) for r in (*twins, *narrow))):
+    for name in (n for n in (OUTPUT, *twins[0].gradients) if all(r.has(n) for r in (*twins, *narrow))):
         # A result that cancels to nothing is all rounding.
         beside = max(map(norm, trials.inputs(REAL)), default=0.0) if name == OUTPUT else largest
-        size = max(norm(_part(twins[0], name)), beside / 10 if name != OUTPUT else beside / 100)
-        own = [
-            ratio(distance(_part(a, name), _part(b, name)), size) for a, b in zip(twins, narrow, strict=True)
-        ]
+        size = max(norm(twins[0].of(name)), beside / 10 if name != OUTPUT else beside / 100)
+        own = [ratio(distance(a.of(name), b.of(name)), size) for a, b in zip(twins, narrow, strict=True)]
         own[0] = max(own[0], twins[0].rounding if name == OUTPUT else UNIT)
-        culprits = _sides(*(error > max(own) / 30 for error in own))
+        culprits = _culprits(own)
         credit = _KERNEL_CREDIT if is_same_device and culprits == (1,) else ROUNDING_CREDIT
-        gap = ratio(distance(*(_part(result, name) for result in narrow)), size)
-        if len(culprits) == 1 and gap > (_FLIP_CREDIT if name != OUTPUT and _may_flip(trials) else credit):
+        gap = ratio(distance(*(result.of(name) for result in narrow)), size)
+        if len(culprits) == 1 and gap > (FLIP_CREDIT if name != OUTPUT and _may_flip(trials) else credit):
             return Outcome("float32", name, error=gap, rounding=max(min(own), UNIT), culprits=culprits)
     return None
 
@@ -160,94 +222,17 @@ def _may_flip(trials: Trials) -> bool:
 def _with_peak(outcome: Outcome, twins: dict[Probe, tuple[Result, Result]]) -> Outcome:
     errors = {outcome.probe: outcome.error}
     for probe, results in twins.items() if outcome.error < _CLEAR else ():
-        if all(_has(result, outcome.quantity) for result in results):
-            errors[probe] = relative(*(_part(result, outcome.quantity) for result in results))
+        if all(result.has(outcome.quantity) for result in results):
+            error = relative(*(result.of(outcome.quantity) for result in results))
+            errors[probe] = max(errors.get(probe, 0.0), error if error < math.inf else 0.0)
     clearest = max(errors, key=errors.__getitem__)
     return replace(outcome, clearest=clearest, peak=errors[clearest])
 
 
-def _has(result: Result, name: str) -> bool:
-    return result.output is not None and (name == OUTPUT or name in result.gradients)
+def _culprits(errors: Sequence[float]) -> tuple[int, ...]:
+    """The sides whose own error is not far below the other's."""
+    return _sides(*(error >= max(errors) / 30 for error in errors))
 
 
-def noise_floor(trials: Trials, value: Array, *, exact: bool) -> float:
-    """The least rounding to allow for a tensor, whatever was measured."""
-    pair, segment = trials.pair, trials.segment
-    tables = max(
-        _table_length(pair.reference.graph, segment.reference), _table_length(pair.port.graph, segment.port)
-    )
-    factor = max(1.0 if exact else _INEXACT, 4.0 if value.size < _FEW else 1.0, tables / 8)
-    return min(factor * UNIT, ROUNDING_CREDIT / FAULT_SCORE) * norm(value)
-
-
-def _score(trials: Trials, probe: Probe, name: str, theirs: Result, ours: Result) -> Outcome:
-    expected, actual = _part(theirs, name), _part(ours, name)
-    gap, size = distance(expected, actual), norm(expected)
-    if name != OUTPUT:  # A gradient that is truly zero is all rounding.
-        size = max(size, 1e-6 * max(norm(trials.cotangent), *map(norm, theirs.gradients.values())))
-    elif gap > FAULT_SCORE * UNIT * size:  # So is the far tail of a GELU, even in float64.
-        size = max(size, UNIT * max(map(norm, trials.inputs(probe)), default=0.0))
-    if gap <= FAULT_SCORE * UNIT * size or (
-        name != OUTPUT and gap > 0 and is_broken(expected) and is_broken(actual)
-    ):
-        return Outcome("agrees", error=ratio(gap, size) if gap < math.inf else 0.0)
-    noise = max(noise_floor(trials, expected, exact=theirs.exact and ours.exact), UNIT * size)
-    noise = max(noise, theirs.rounding * size if name == OUTPUT else 0.0)
-    [narrow] = trials.run(Request(probe, wide=False, gradients=name != OUTPUT))
-    for twin, result in zip((theirs, ours), narrow, strict=True):
-        if not _has(result, name):
-            continue
-        if probe is not REAL and not relative(_part(twin, OUTPUT), _part(result, OUTPUT)) < CHAOTIC:
-            return Outcome("agrees")
-        if (own := distance(_part(twin, name), _part(result, name))) < math.inf:
-            noise = max(noise, own)
-    if FAULT_SCORE * noise < gap < FAINT * 10 * size:
-        noise = max(noise, min(_roughness(trials, probe, name), FAINT * size))
-    state: Literal["agrees", "differs"] = "differs" if gap > FAULT_SCORE * noise else "agrees"
-    return Outcome(state, name, probe, ratio(gap, size), ratio(noise, size))
-
-
-def _sensitivity(trials: Trials, twin: Result) -> float:
-    """How far the reference's twin moves when its input does by a few float32 units; at least one unit."""
-    draw = np.random.default_rng(2).uniform
-    inputs = [x * (1 + 2.0**-22 * draw(-1, 1, x.shape)) for x in trials.inputs(REAL)]
-    [(moved, _)] = trials.run_on([(Request(), inputs)])
-    gap = distance(_part(twin, OUTPUT), moved.output) if moved.output is not None else 0.0
-    size = max(map(norm, inputs), default=0.0)
-    return max(gap if gap < FAINT * size else 0.0, UNIT * size)
-
-
-def _roughness(trials: Trials, probe: Probe, name: str) -> float:
-    """A twin with a hidden float32 step is not smooth over a few float32 units."""
-    request = Request(probe, gradients=name != OUTPUT)
-    draw = np.random.default_rng(2).uniform
-    steps = [x * (2.0**-22 * draw(-1, 1, x.shape)) for x in trials.inputs(probe)]
-    moved = [
-        [x + sign * step for x, step in zip(trials.inputs(probe), steps, strict=True)] for sign in (1, -1, 0)
-    ]
-    found = [0.0]
-    for results in zip(*trials.run_on([(request, inputs) for inputs in moved]), strict=True):
-        if all(_has(result, name) for result in results):
-            up, down, middle = (_part(result, name) for result in results)
-            found.append(distance(up + down, 2 * middle) / math.sqrt(6))
-    return max(found)
-
-
-def _part(result: Result, name: str) -> Array:
-    assert result.output is not None
-    return result.output if name == OUTPUT else result.gradients[name]
-
-
-def _sides(reference: bool, port: bool) -> tuple[int, ...]:
-    return (0,) * reference + (1,) * port
-
-
-def _table_length(graph: Graph, nodes: tuple[int, ...]) -> int:
-    """A stored table of sines has no twin, and its float32 error grows with the position."""
-    lengths = [0]
-    for at in filter(graph.computes, nodes):
-        for tensor in graph.nodes[at].inputs:
-            value = graph.values[tensor]
-            if tensor not in graph.data and is_float(value) and value.squeeze().ndim > 1 and value.max() == 1:
-                lengths += [max(value.shape)] if -1 <= value.min() < 0 else []
-    return max(lengths)
+def _sides(reference: object, port: object) -> tuple[int, ...]:
+    return (0,) * bool(reference) + (1,) * bool(port)

@@ -34,7 +34,7 @@ class Judgement:
         dropping = {s: self.masks[at] for s in judged.outcomes for at in s.port if at in self.masks}
         tally.findings += [(finding, None) for finding in self.masks.values()]
         explained = {**dropping, **explained}
-        tell(judged, self.outputs, tally, explained)
+        tell(judged, tally, explained)
         tally.profile = profile_of(judged, tally, explained)
         if judged.pair.port.graph.tape.failure:
             tally.findings.append((raised_finding(judged.pair.port), None))
@@ -59,12 +59,12 @@ def judge_pair(
         links[at : at + 1] = [link]
     if port.tape.failure and (last := last_link(pair, links)):
         links.append(last)
-    judged = Judged(pair, Cutter(reference, port, links))
+    judged = Judged(pair, Cutter(reference, port, links), declared)
     for _ in range(_MOST_SPLITS):
         if not (inner := inner_links(judged, anchors)):
             break
         links = [each for link in links for each in (*inner.get(link, ()), link)]
-        judged = Judged(pair, Cutter(reference, port, links), judged)
+        judged = Judged(pair, Cutter(reference, port, links), declared, judged)
     return Judgement(judged, declared, masked.faults)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from xcheck.engine.graph import Graph
 from xcheck.engine.layout import Layout, layouts
 from xcheck.engine.measure import distance, norm
-from xcheck.tape.data import Array
+from xcheck.tape.data import Array, is_float
 
 MATCH = 4e-3
 """Tensors this close are taken for the same one. Whether they agree is judged later, in float64."""
@@ -87,7 +87,7 @@ class Matcher:
         if tensor in self._prints or tensor not in self.values:
             return tensor in self._prints
         value = self.values[tensor]
-        return value.size > 0 and not _is_masked(float(value.min()), float(value.max()))
+        return value.size > 0 and is_float(value) and not _is_masked(float(value.min()), float(value.max()))
 
     def _allowed(self, size: int) -> float:
         """A handful of numbers can be close by chance."""
@@ -164,7 +164,7 @@ def _identical(first: Array, second: Array) -> bool:
 
 def _print(value: Array) -> _Print | None:
     """None for what cannot be matched safely: constants, NaN, and scores that a mask's fill dominates."""
-    if value.size < 2:
+    if value.size < 2 or value.dtype.kind == "c":
         return None
     low, high = float(value.min()), float(value.max())
     if not -math.inf < low < high < math.inf or _is_masked(low, high):

@@ -52,6 +52,9 @@ class Recorded:
     def run(self, *_: object) -> dict[str, Array]:
         return {name: self._tape.values[tensor] for name, tensor in self._tape.outputs.items()}
 
+    def backward(self, *_: object) -> None:
+        return None
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._side, name)
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from xcheck.causes.registry import Diagnosis
 from xcheck.causes.weights import NOT_LOADED
 from xcheck.engine import edges
@@ -21,7 +23,8 @@ from xcheck.tape.trees import input_arrays
 from xcheck.weights import checks, names
 from xcheck.weights.choices import Rules
 from xcheck.weights.choosing import better_picks
-from xcheck.weights.pairing import Pairing, contradictions, same_elements
+from xcheck.weights.contradictions import contradictions
+from xcheck.weights.pairing import Pairing, same_elements
 from xcheck.weights.perturbing import constant_weights, perturbed
 from xcheck.weights.uses import Uses
 
@@ -48,13 +51,15 @@ class Comparison:
         self.options, self.given, self.tally = options, given, Tally()
         self.is_copied = options.copy
         inputs = edges.checked(inputs, self.tally)
-        self.images = Images.between((sides[0].about(), sides[1].about()), options.layouts, inputs)
-        runs = both(
-            lambda: Run.of("reference", sides[0], inputs, given, options.is_remote),
-            lambda: self._record_port(sides[1], inputs),
-            at_once=options.is_remote,
-        )
-        (self.reference, theirs), (self.port, ours) = widening.widened(runs, options.stated)
+        runs = self._record(sides, inputs)
+        if any(run.graph.tape.failure for run in runs) and (narrow := edges.in_float32(inputs)):
+            runs = self._record(sides, narrow)
+        takes_halves = any(array.dtype == np.float16 for array in input_arrays(inputs).values())
+        stated = [is_stated or takes_halves for is_stated in options.stated]
+        if moved := [name for name, x in input_arrays(inputs).items() if not self.images.of(x).is_same]:
+            order = "first" if self.images.to_first else "last"
+            self.tally.notes.append(f"the port was given input {listed(moved)} channels-{order}")
+        (self.reference, theirs), (self.port, ours) = widening.widened(runs, stated)
         self.shipped = theirs, ours
         for run in (self.reference, self.port):
             self._check_set_up(run)
@@ -89,6 +94,14 @@ class Comparison:
         widening.excuse_stored_roundings(self.pair, self.shipped, tally)
         return tally
 
+    def _record(self, sides: tuple[Side, Side], inputs: Inputs) -> tuple[Run, Run]:
+        self.images = Images.between((sides[0].about(), sides[1].about()), self.options.layouts, inputs)
+        return both(
+            lambda: Run.of("reference", sides[0], inputs, self.given, self.options.is_remote),
+            lambda: self._record_port(sides[1], inputs),
+            at_once=self.options.is_remote,
+        )
+
     def _record_port(self, side: Side, inputs: Inputs) -> Run:
         def record(images: Images) -> Run:
             return Run.of("port", side, images.for_port(inputs), {}, self.options.is_remote)
@@ -101,9 +114,6 @@ class Comparison:
                 self.images = Images()
                 return plain
             port = record(self.images)
-        if moved:
-            order = "first" if self.images.to_first else "last"
-            self.tally.notes.append(f"the port was given input {listed(moved)} channels-{order}")
         return port
 
     def _check_set_up(self, run: Run) -> None:
@@ -177,7 +187,27 @@ class Comparison:
         return judged
 
     def _judge_copy(self) -> Judged:
+        """Where the names contradict the map that fits best, their own map must fit as well."""
         varied = {**perturbed(self.pairing), **self.reference.given}
+        judged, rules = self._search_map(varied), self.rules
+        if not (wanted := contradictions(self.pairing)):
+            return judged
+        found = {name: self.pair.map.sources(name) for name in wanted}
+        self.rules = replace(rules, pinned={**rules.pinned, **wanted})
+        self._pair({})
+        named = self._search_map(varied)
+        if len(named.failing()) <= len(judged.failing()) and wanted.keys() <= self.pair.map.targets.keys():
+            return named
+        self.rules = rules
+        self._pair({})
+        pins = ", ".join(f"{name}: {sources[0]}" for name, sources in found.items() if sources)
+        crossed = listed(f"the port's {name} is the reference's {listed(found[name])}" for name in wanted)
+        self.tally.doubts.append(
+            f"against their names, the sides agree only if {crossed}; if so, give `map: {{{pins}}}`"
+        )
+        return self._search_map(varied)
+
+    def _search_map(self, varied: Mapping[str, Array]) -> Judged:
         picks: Mapping[str, int] = {}
         for _ in range(_MOST_RESTARTS):
             moves = self.pairing.map
@@ -198,8 +228,6 @@ class Comparison:
             if (better := better_picks(judged, self.pairing)) is None:
                 break
             self._pair(picks := better)
-        for ours, theirs in contradictions(self.pairing.pairs):
-            self.tally.doubts.append(f"the sides agree only if the port's {ours} is the reference's {theirs}")
         return judged
 
     def _judge(self) -> Judged:

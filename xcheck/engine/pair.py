@@ -5,8 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from xcheck.engine.measure import DOUBLE_UNIT, UNIT, is_broken
 from xcheck.engine.runs import Run, both
-from xcheck.tape.data import Array
+from xcheck.tape.data import Array, is_inexact
 from xcheck.tape.protocol import Replay, Replayed
 from xcheck.weights.mapping import WeightMap
 from xcheck.weights.uses import Uses
@@ -24,6 +25,37 @@ class Pair:
     @property
     def has_gradients(self) -> bool:
         return self.reference.about.gradients and self.port.about.gradients
+
+    @cached_property
+    def is_double(self) -> bool:
+        """Both sides take, learn and return float64, and so are held to it."""
+        edges = [
+            run.graph.values[tensor]
+            for run in (self.reference, self.port)
+            for tensor in (
+                *run.graph.tape.inputs.values(),
+                *run.graph.ends,
+                *(t for name, t in run.graph.tape.weights.items() if run.own[name].parameter),
+            )
+        ]
+        widths = {value.real.itemsize for value in edges if is_inexact(value)}
+        return widths == {8} and not self.reference.is_stored
+
+    @property
+    def unit(self) -> float:
+        """The rounding of one operation."""
+        return DOUBLE_UNIT if self.is_double else UNIT
+
+    @property
+    def fineness(self) -> float:
+        """The factor for a threshold that was set for float32."""
+        return self.unit / UNIT
+
+    @cached_property
+    def has_missing_values(self) -> bool:
+        """The inputs hold NaN or infinity, so a tensor may too without any fault."""
+        graph = self.reference.graph
+        return any(is_broken(graph.values[tensor]) for tensor in graph.tape.inputs.values())
 
     @property
     def is_upgrade(self) -> bool:

@@ -120,7 +120,9 @@ def map_of(quantity: str, expected: Array, actual: Array) -> ErrorMap | None:
 def _errors(expected: Array, actual: Array) -> Array:
     """Absolute, and zero where they are negligible beside the largest."""
     with np.errstate(all="ignore"):
-        error: Array = np.nan_to_num(np.abs(actual.astype(np.float64) - expected), nan=0.0)
+        error: Array = np.nan_to_num(
+            np.abs(actual.astype(np.promote_types(actual.dtype, float)) - expected), nan=0.0
+        )
     error[np.isnan(actual) != np.isnan(expected)] = _NOT_FINITE
     error[error <= 1e-5 * error.max()] = 0
     return error

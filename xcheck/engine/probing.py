@@ -1,12 +1,34 @@
 """Which trials a segment needs."""
 
+import math
+from collections.abc import Container, Sequence
+from dataclasses import replace
+
 import numpy as np
 
 from xcheck.engine.graph import Graph
-from xcheck.engine.probes import ANY_SIGN, LARGE, NEGATED, REAL, SHRUNK, SMALL, Probe
-from xcheck.engine.segments import has_attention, is_affine
+from xcheck.engine.measure import norm
+from xcheck.engine.probes import (
+    ANY_SIGN,
+    LARGE,
+    NEGATED,
+    REAL,
+    SHRUNK,
+    SMALL,
+    VARIED,
+    Probe,
+    larger_inputs,
+    larger_weights,
+    size_of,
+)
+from xcheck.engine.segments import is_affine
 from xcheck.engine.trials import Trials
-from xcheck.tape.data import is_float
+from xcheck.tape.data import is_float, is_inexact
+
+_MOST_BOUND = 6e4
+"""Larger numbers are fills, or guards against an overflow of float16."""
+_MOST_POWER = 20
+_AXES = ("dim", "axis", "dimension", "k", "diagonal")
 
 
 def is_identical(trials: Trials) -> bool:
@@ -43,22 +65,95 @@ def is_identical(trials: Trials) -> bool:
 
 def probes_for(trials: Trials) -> list[Probe]:
     pair, segment = trials.pair, trials.segment
-    sides = (pair.reference.graph, segment.reference), (pair.port.graph, segment.port)
-    output = pair.reference.graph.values[segment.output.reference]
-    if not (segment.inputs and segment.is_closed and is_float(output)) or all(is_affine(*s) for s in sides):
+    sides = [(pair.reference.graph, segment.reference), (pair.port.graph, segment.port)]
+    if not segment.is_closed:
         return [REAL]
-    probes = [REAL, SMALL]
-    if any(graph.has_kernel(graph.nodes[at]) for graph, nodes in sides for at in nodes):
-        theirs, ours = trials.weights
-        if all(map(pair.is_same, ours)) and all(name in pair.map.origins for name in theirs):
+    is_linear = all(is_affine(*side) for side in sides)
+    if pair.reference.is_stored:
+        return [REAL, *(p for p in probes_to_store(trials) if p.changes_weights or not is_linear)]
+    return [REAL, *_probes(trials, sides, is_linear=is_linear)]
+
+
+def probes_to_store(trials: Trials) -> list[Probe]:
+    """A baseline cannot know which bounds a later version will have, so it tries two more sizes."""
+    side = trials.pair.reference.graph, trials.segment.reference
+    probes = _probes(trials, [side], is_linear=False) if is_inexact(trials.recorded) else []
+    further = [larger_inputs(2.0**power) for power in (8, 12) if LARGE in probes]
+    return list(dict.fromkeys(replace(probe, has_gradients=False) for probe in (*probes, *further)))
+
+
+def _probes(
+    trials: Trials, sides: Sequence[tuple[Graph, tuple[int, ...]]], *, is_linear: bool
+) -> list[Probe]:
+    segment, shares_weights = trials.segment, _shares_weights(trials)
+    probes = [VARIED] if _can_vary_constants(trials) else []
+    # Far out, a loss on probabilities clips them, each framework at its own level.
+    is_bounded = any(_takes_logarithm(*side) for side in sides)
+    if segment.inputs and not is_linear:
+        probes.append(SMALL)
+        if shares_weights and any(graph.any_kernel(nodes) for graph, nodes in sides):
             has_roots = any(_has_kind(*side, "root", "norm", "opaque") for side in sides)
             probes += [SHRUNK] if has_roots else [SHRUNK, NEGATED]
-    # Scores this large would outweigh a mask's fill value.
-    is_masked = any(has_attention(*side) or _has_kind(*side, "opaque", "rnn") for side in sides)
-    # Far out, a loss on probabilities clips them, each framework at its own level.
-    if is_masked or any(_takes_logarithm(*side) for side in sides):
-        return probes
-    return [*probes, LARGE, *(ANY_SIGN if _is_one_signed_by_chance(trials) else ())]
+        if not is_bounded:
+            probes += [LARGE, *(ANY_SIGN if _is_one_signed_by_chance(trials) else ())]
+    if not is_bounded:
+        needs = [_gains_needed(*side) for side in sides]
+        for_inputs, for_weights = (max(gains) for gains in zip(*needs, strict=True))
+        scales = (gain * min(size_of(trials.inputs(REAL)), 1.0) for gain in _rungs(for_inputs))
+        probes += [larger_inputs(scale) for scale in scales if scale > LARGE.scale and segment.inputs]
+        probes += [larger_weights(gain) for gain in _rungs(for_weights) if shares_weights]
+    return probes
+
+
+def _gains_needed(graph: Graph, nodes: tuple[int, ...]) -> tuple[float, float]:
+    """How many times larger the inputs, or else the weights, must be to reach every bound in these nodes.
+
+    The tape says where they lie: `clamp(x, -8, 8)` needs an `x` beyond 8, and `tanh(x / 50)` one beyond 50.
+    """
+    for_inputs = for_weights = 1.0
+    weighted = {graph.tape.weights[name] for name in graph.weights_of(nodes)}
+    weighted.update(t for at in graph.after(weighted, nodes) for t in graph.nodes[at].outputs)
+    for node in (graph.nodes[at] for at in nodes if graph.nodes[at].kind == "other"):
+        varying = [t for t in node.inputs if t in graph.signals or t in weighted]
+        fixed = (graph.values[t] for t in node.inputs if t not in varying)
+        numbers = [x.flat[0] for x in fixed if x.size and is_float(x) and x.min() == x.max()]
+        numbers += [x for name, x in node.args.items() if type(x) in (int, float) and name not in _AXES]
+        bound = max([1.0, *(abs(float(x)) for x in numbers if abs(x) < _MOST_BOUND)])
+        for tensor in (t for t in varying if is_float(graph.values[t]) and graph.values[t].size):
+            value = graph.values[tensor]
+            if 0 < max(-value.min(), value.max()) < bound:
+                gain = 4 * bound * math.sqrt(value.size) / norm(value)
+                for_inputs = max(for_inputs, gain if tensor in graph.signals else 1.0)
+                is_only_way = tensor not in graph.signals or bound > 1
+                for_weights = max(for_weights, gain if tensor in weighted and is_only_way else 1.0)
+    return for_inputs, for_weights
+
+
+def _rungs(gain: float) -> list[float]:
+    """Powers of two. The root is for a product of two inputs, or an exponential, which would overshoot."""
+    power = min(math.ceil(math.log2(gain)), _MOST_POWER)
+    return [2.0**each for each in dict.fromkeys((power // 2, power)) if each]
+
+
+def _shares_weights(trials: Trials, may_be_alone: Container[tuple[int, str]] = ()) -> bool:
+    """Whether both sides hold the same values, so that they can change together. A table stays as it is."""
+    pair, (theirs, ours) = trials.pair, trials.weights
+    paired = [name for name in ours if name in pair.map.targets]
+    sources = {source for name in paired for source in pair.map.sources(name)}
+    alone = [
+        (0, n)
+        for n in theirs
+        if n not in sources and (pair.reference.own[n].parameter or n in pair.map.origins)
+    ]
+    alone += [(1, name) for name in ours if name not in paired and pair.port.own[name].parameter]
+    return all(map(pair.is_same, paired)) and sources <= set(theirs) and all(x in may_be_alone for x in alone)
+
+
+def _can_vary_constants(trials: Trials) -> bool:
+    """An export may leave out a zero bias. A side that trains may not."""
+    pair, (theirs, ours) = trials.pair, trials.constants
+    alone = {(0, name) for name in theirs if name not in pair.map.origins} | {(1, name) for name in ours}
+    return bool(theirs or ours) and _shares_weights(trials, alone if pair.has_gradients else ())
 
 
 def _is_one_signed_by_chance(trials: Trials) -> bool:

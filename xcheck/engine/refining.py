@@ -28,7 +28,7 @@ _MOST_VALUES = 1 << 22
 def refine(pair: Pair, segment: Segment, outcome: Outcome) -> list[Segment]:
     """Parts of the segment that hold its first fault, the narrowest first and the segment last."""
     reference, port = pair.reference.graph, pair.port.graph
-    if outcome.is_gradient or outcome.clearest.weight_scale != 1 or not segment.port or not segment.reference:
+    if outcome.is_gradient or outcome.clearest.changes_weights or not segment.port or not segment.reference:
         return [segment]
     trials = Trials(pair, segment)
     probe = outcome.clearest

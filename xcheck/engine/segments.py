@@ -159,3 +159,10 @@ def is_affine(graph: Graph, nodes: Sequence[int]) -> bool:
 def has_attention(graph: Graph, nodes: Sequence[int]) -> bool:
     chosen = (graph.nodes[at] for at in nodes if graph.computes(at))
     return any(n.kind == "attention" or (n.kind == "matmul" and not graph.has_kernel(n)) for n in chosen)
+
+
+def has_scores(graph: Graph, nodes: Sequence[int]) -> bool:
+    """Whether a softmax may be among these nodes, in any spelling."""
+    chosen = [graph.nodes[at] for at in nodes if graph.computes(at)]
+    is_plain = any(n.kind in ("softmax", "opaque") or "exp" in n.op.lower() for n in chosen)
+    return is_plain or has_attention(graph, nodes)

@@ -1,5 +1,6 @@
-"""A baseline keeps each gradient as 16 signed sums, in which a difference anywhere shows at its true size.
+"""A baseline keeps each gradient, and each result of a probe, as 16 signed sums.
 
+A difference anywhere shows in them at its true size.
 The cotangent and the signs are part of the baseline format. They come from a standard hash, never a seed.
 """
 
@@ -27,12 +28,18 @@ def fixed_cotangent(shape: Shape) -> Array:
 
 def sketch(gradient: Array) -> Array:
     """Element i goes into sum i mod 16."""
-    flat = gradient.reshape(-1)
+    flat = np.ravel([gradient.real, gradient.imag] if gradient.dtype.kind == "c" else gradient)
     whole = flat.size - flat.size % _SIGNS.size
     with np.errstate(all="ignore"):
         folded = flat[:whole].reshape(-1, _SIGNS.size).sum(0, np.float64)
         folded[: flat.size - whole] += flat[whole:]
         return np.asarray((folded * _SIGNS).reshape(-1, SUMS).sum(0), np.float32)
+
+
+def sketch_of_result(result: Array, recorded: Array) -> Array:
+    """Of a probe's result, without the places that the recorded one shows to be masked."""
+    is_masked = ~(recorded.real > -1e4) | (recorded.real == np.inf) | (np.abs(result.real + 1e30) < 1e29)
+    return sketch(np.where(is_masked, 0, result))
 
 
 def spread(sums: Array, shape: Shape) -> Array:

@@ -1,20 +1,22 @@
 """Running both sides of a segment on one input, and bringing the results into one layout."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 import numpy as np
 
+from xcheck.engine.fills import fill_offsets
 from xcheck.engine.graph import Graph
-from xcheck.engine.measure import FILL
+from xcheck.engine.measure import FILL, broken, is_broken
 from xcheck.engine.pair import Pair
-from xcheck.engine.probes import REAL, Probe
+from xcheck.engine.probes import REAL, Probe, Witness
 from xcheck.engine.runs import Run
-from xcheck.engine.segments import Segment
-from xcheck.engine.sketches import fixed_cotangent, sketch, spread
-from xcheck.tape.data import Array, is_float
+from xcheck.engine.segments import Segment, has_scores
+from xcheck.engine.sketches import fixed_cotangent, sketch, sketch_of_result, spread
+from xcheck.tape.data import Array, is_inexact
 from xcheck.tape.protocol import Replay, Replayed
+from xcheck.weights.perturbing import is_constant, varied
 
 OUTPUT = "the output"
 
@@ -27,8 +29,16 @@ class Result:
     gradients: Mapping[str, Array] = field(default_factory=dict)
     exact: bool = True
     error: str | None = None
+    is_refused: bool = True
     rounding: float = 0.0
     """The relative error of a baseline's output, which is float32 even where the twin was asked for."""
+
+    def has(self, name: str) -> bool:
+        return self.output is not None and (name == OUTPUT or name in self.gradients)
+
+    def of(self, name: str) -> Array:
+        assert self.output is not None
+        return self.output if name == OUTPUT else self.gradients[name]
 
 
 @dataclass(frozen=True)
@@ -41,17 +51,36 @@ class Request:
 
 
 class Trials:
-    def __init__(self, pair: Pair, segment: Segment) -> None:
-        self.pair, self.segment = pair, segment
+    def __init__(self, pair: Pair, segment: Segment, ignored: Array | None = None) -> None:
+        """`ignored` marks elements of the output that count as zero on both sides."""
+        self.pair, self.segment, self.ignored = pair, segment, ignored
         self._inputs: dict[Probe, tuple[Array, ...]] = {}
         self._results: dict[Request, tuple[Result, Result]] = {}
+        self._shaken: dict[object, list[tuple[Result, Result]]] = {}
+
+    @cached_property
+    def recorded(self) -> Array:
+        """The reference's output."""
+        return self._kept(self.pair.reference.graph.values[self.segment.output.reference])
 
     def inputs(self, probe: Probe) -> tuple[Array, ...]:
         """In the reference's layout."""
         if probe not in self._inputs:
             values = self.pair.reference.graph.values
-            self._inputs[probe] = probe.apply([values[link.reference] for link in self.segment.inputs])
+            self._inputs[probe] = probe.apply({link: values[link.reference] for link in self.segment.inputs})
         return self._inputs[probe]
+
+    def witness(self, probe: Probe) -> Probe:
+        """The probe with the values that it has here, for a segment that holds this one."""
+        if probe is REAL:
+            return probe
+        settings = {each.name: getattr(probe, each.name) for each in fields(Probe)}
+        inputs = dict(zip(self.segment.inputs, self.inputs(probe), strict=True))
+        return Witness(**settings, inputs=inputs, weights=self._weight_feeds(probe))
+
+    def is_sketched(self, probe: Probe, name: str) -> bool:
+        """Whether the quantity is known only by a baseline's sketch of it."""
+        return self.pair.reference.is_stored and (name != OUTPUT or probe is not REAL)
 
     @cached_property
     def weights(self) -> tuple[list[str], list[str]]:
@@ -73,16 +102,36 @@ class Trials:
         ]
         return theirs, ours
 
+    @cached_property
+    def constants(self) -> tuple[list[str], list[str]]:
+        """The learned weights that an initialiser left constant; of the port's, those without a source."""
+        reference, port, moves = self.pair.reference, self.pair.port, self.pair.map
+        theirs = (name for name in self.weights[0] if reference.own[name].trainable or name in moves.origins)
+        ours = (name for name in self.weights[1] if port.own[name].trainable and name not in moves.targets)
+        return [n for n in theirs if is_constant(reference.weight(n))], [
+            n for n in ours if is_constant(port.weight(n))
+        ]
+
     @property
     def has_gradients(self) -> bool:
-        output = self.pair.reference.graph.values[self.segment.output.reference]
-        return self.pair.has_gradients and is_float(output) and self.segment.is_closed
+        return self.pair.has_gradients and is_inexact(self.recorded) and self.segment.is_closed
 
     def run(self, *requests: Request) -> list[tuple[Result, Result]]:
         if missing := [request for request in dict.fromkeys(requests) if request not in self._results]:
             found = self.run_on([(request, self.inputs(request.probe)) for request in missing], keep=True)
             self._results.update(zip(missing, found, strict=True))
         return [self._results[request] for request in requests]
+
+    def shaken(self, request: Request, share: float, seed: int = 2) -> list[tuple[Result, Result]]:
+        """The results for inputs that are moved by up to this share, one way and the other."""
+        if (key := (request, share, seed)) not in self._shaken:
+            inputs, draw = self.inputs(request.probe), np.random.default_rng(seed).uniform
+            steps = [share * draw(-1, 1, x.shape) for x in inputs]
+            moved = (
+                [x * (1 + sign * step) for x, step in zip(inputs, steps, strict=True)] for sign in (1, -1)
+            )
+            self._shaken[key] = self.run_on([(request, list(map(np.asarray, each))) for each in moved])
+        return self._shaken[key]
 
     def run_on(
         self, jobs: Sequence[tuple[Request, Sequence[Array]]], *, keep: bool = False
@@ -96,8 +145,8 @@ class Trials:
             {k: r for k, (r, _) in zip(keys, replays, strict=True)}, [r for _, r in replays]
         )
         return [
-            (self._of_reference(reference, *asked), self._of_port(port, *asked))
-            for reference, port, asked in zip(theirs, ours, replays, strict=True)
+            self._results_of(request.probe, replayed)
+            for (request, _), *replayed in zip(jobs, theirs, ours, strict=True)
         ]
 
     def replays(self, request: Request, inputs: Sequence[Array]) -> tuple[Replay, Replay]:
@@ -108,21 +157,22 @@ class Trials:
             cut_inside(reference.graph, segment) if is_recorded else {link.reference: x for link, x in given}
         )
         ours = {link.port: link.layout.to_port(value) for link, value in given}
-        for feeds, run, names in zip((theirs, ours), (reference, port), self.weights, strict=True):
-            if (scale := request.probe.weight_scale) != 1:
-                feeds |= {run.graph.tape.weights[name]: run.weight(name) * scale for name in names}
-        how = request.wide, request.unrounded
-        first = Replay(
-            segment.reference, theirs, (segment.output.reference,), *how, attached=request.attached
+        probe, how = request.probe, (request.wide, request.unrounded)
+        weights = self._weight_feeds(probe)
+        offsets = self._fill_offsets if probe.amplifies else ({}, {})
+        first, second = (
+            Replay(nodes, {**fed, **moved}, (end,), *how, attached=request.attached, offsets=added)
+            for nodes, fed, moved, end, added in zip(
+                segment.nodes, (theirs, ours), weights, segment.ends, offsets, strict=True
+            )
         )
-        second = Replay(segment.port, ours, (segment.output.port,), *how, attached=request.attached)
-        if not (request.gradients and self.has_gradients):
+        if not (request.gradients and self.has_gradients) or any(offsets):
             return first, second
         # Weights are differentiated once; the probes are about the input.
-        parameters = self.shared_parameters if request.probe.scale == 1 else ([], [])
+        parameters = self.shared_parameters if probe.scale == 1 else ([], [])
         wrt = (*(link.reference for link in segment.inputs), *_tensors(reference, parameters[0]))
         port_wrt = (*(link.port for link in segment.inputs), *_tensors(port, parameters[1]))
-        cotangent = self.cotangent
+        cotangent = self.cotangent * self._loudness(probe)
         return (
             replace(first, wrt=wrt, cotangents=(cotangent,)),
             replace(second, wrt=port_wrt, cotangents=(segment.output.layout.to_port(cotangent),)),
@@ -131,35 +181,86 @@ class Trials:
     @cached_property
     def cotangent(self) -> Array:
         """Random, so that it tests every direction and needs no backward pass through the whole model."""
-        output = self.pair.reference.graph.values[self.segment.output.reference]
-        return cotangent_for(output, is_stored=self.pair.reference.is_stored)
+        return self._kept(cotangent_for(self.recorded, is_stored=self.pair.reference.is_stored))
 
     def input_names(self) -> list[str]:
         count = len(self.segment.inputs)
         return ["its input" if count == 1 else f"its input {at + 1} of {count}" for at in range(count)]
 
-    def _of_reference(self, result: Replayed, asked: Replay, _: Replay) -> Result:
-        if result.error:
-            return Result(None, error=result.error)
-        weights = self.pair.reference.graph.weight_names
-        names = [*self.input_names(), *(weights[tensor] for tensor in asked.wrt if tensor in weights)]
-        gradients = dict(zip(names, result.gradients or (), strict=False))
-        return Result(result.values[0], gradients, result.exact, rounding=max(result.rounding, default=0.0))
+    def named(self, gradients: Sequence[Array], side: int, has_weights: bool = True) -> dict[str, Array]:
+        """A side's gradients for the inputs and then the shared parameters, in the reference's terms."""
+        links, found = self.segment.inputs, {}
+        theirs, ours = self.shared_parameters if has_weights else ([], [])
+        for name, link, gradient in zip(self.input_names(), links, gradients, strict=False):
+            found[name] = link.layout.to_reference(gradient) if side else gradient
+            if is_broken(given := self.pair.reference.graph.values[link.reference]):
+                found[name] = np.where(broken(given), 0, found[name])  # A missing value has no slope.
+        own = dict(zip((theirs, ours)[side], gradients[len(links) :], strict=True))
+        shapes = {name: self.pair.reference.own[name].value.shape for name in theirs}
+        return found | ({n: self.pair.map.gradient(n, shapes[n], own) for n in theirs} if side else own)
 
-    def _of_port(self, result: Replayed, reference: Replay, asked: Replay) -> Result:
-        if result.error:
-            return Result(None, error=result.error)
-        pair, links, gradients = self.pair, self.segment.inputs, {}
-        if result.gradients is not None:
-            for name, link, gradient in zip(self.input_names(), links, result.gradients, strict=False):
-                gradients[name] = link.layout.to_reference(gradient)
-            taken = zip(asked.wrt[len(links) :], result.gradients[len(links) :], strict=True)
-            own = {pair.port.graph.weight_names[tensor]: gradient for tensor, gradient in taken}
-            for name in (pair.reference.graph.weight_names[tensor] for tensor in reference.wrt[len(links) :]):
-                gradients[name] = pair.map.gradient(name, pair.reference.own[name].value.shape, own)
-        if pair.reference.is_stored:
-            gradients = {name: spread(sketch(value), value.shape) for name, value in gradients.items()}
-        return Result(self.segment.output.layout.to_reference(result.values[0]), gradients, result.exact)
+    def _weight_feeds(self, probe: Probe) -> tuple[Mapping[int, Array], ...]:
+        if isinstance(probe, Witness) or not probe.changes_weights:
+            return getattr(probe, "weights", ({}, {}))
+        reference, port, moves = self.pair.reference, self.pair.port, self.pair.map
+        ours = [name for name in self.weights[1] if name in moves.targets]
+        if probe.varies_constants:
+            changed = varied({name: reference.weight(name) for name in self.constants[0]})
+            ours = [name for name in ours if changed.keys() & moves.sources(name)]
+            moved = {
+                n: moves.value(n, lambda source: changed.get(source, reference.weight(source))) for n in ours
+            }
+            moved |= varied({name: port.weight(name) for name in self.constants[1]})
+        else:
+            theirs = (name for name in self.weights[0] if name in moves.origins)
+            changed = {name: reference.weight(name) * probe.weight_scale for name in theirs}
+            moved = {name: port.weight(name) * probe.weight_scale for name in ours}
+        return tuple(
+            {run.graph.tape.weights[name]: np.asarray(value) for name, value in values.items()}
+            for run, values in ((reference, changed), (port, moved))
+        )
+
+    @cached_property
+    def _fill_offsets(self) -> tuple[dict[int, Array], ...]:
+        sides = list(zip((self.pair.reference.graph, self.pair.port.graph), self.segment.nodes, strict=True))
+        return (
+            tuple(fill_offsets(*side) for side in sides) if any(has_scores(*s) for s in sides) else ({}, {})
+        )
+
+    def _loudness(self, probe: Probe) -> float:
+        """A gradient that passes through 16 bits would overflow."""
+        has_halves = self.pair.reference.graph.tape.narrow or self.pair.port.graph.tape.narrow
+        return 1.0 if has_halves else probe.cotangent_scale
+
+    def _kept(self, output: Array) -> Array:
+        is_partial = self.ignored is not None and self.ignored.shape == output.shape
+        return np.where(self.ignored, output.dtype.type(0), output) if is_partial else output  # type: ignore[arg-type]
+
+    def _results_of(self, probe: Probe, replayed: Sequence[Replayed]) -> tuple[Result, Result]:
+        def of(side: int, result: Replayed) -> Result:
+            if result.error:
+                return Result(None, error=result.error, is_refused=result.is_refused)
+            output, gradients = result.values[0], {}
+            if result.gradients is not None:
+                gradients = self.named(result.gradients, side, has_weights=probe.scale == 1)
+            if (loudness := self._loudness(probe)) != 1:
+                gradients = {name: value / loudness for name, value in gradients.items()}
+            if side:
+                output = self.segment.output.layout.to_reference(output)
+            if (
+                self.is_sketched(probe, OUTPUT)
+                and not result.is_sketch
+                and output.shape == self.recorded.shape
+            ):
+                if is_broken(sums := sketch_of_result(output, self.recorded)) and probe.amplifies:
+                    return Result(None, error="it overflows")
+                output = spread(sums, output.shape)
+            if side and self.pair.reference.is_stored:
+                gradients = {name: spread(sketch(value), value.shape) for name, value in gradients.items()}
+            rounding = max(result.rounding, default=0.0)
+            return Result(self._kept(output), gradients, result.exact, rounding=rounding)
+
+        return of(0, replayed[0]), of(1, replayed[1])
 
 
 def cut_inside(graph: Graph, segment: Segment) -> dict[int, Array]:
@@ -172,12 +273,17 @@ def cut_inside(graph: Graph, segment: Segment) -> dict[int, Array]:
     }
 
 
-def cotangent_for(output: Array, *, is_stored: bool) -> Array:
+def cotangent_for(output: Array, *, is_stored: bool = False, seed: int = 0) -> Array:
     shape = output.shape
     drawn = (
-        fixed_cotangent(shape) if is_stored else np.random.default_rng(0).standard_normal(shape, np.float32)
+        fixed_cotangent(shape)
+        if is_stored
+        else np.random.default_rng(seed).standard_normal(shape, np.float32)
     )
-    return np.where(np.abs(output) < FILL, drawn, np.float32(0))
+    if output.dtype.kind == "c":
+        drawn = drawn + 1j * np.flip(drawn)
+    is_masked = ~np.isfinite(output) | (output.real <= -FILL)
+    return np.where(is_masked, np.float32(0), drawn)
 
 
 def _tensors(run: Run, names: Sequence[str]) -> list[int]:

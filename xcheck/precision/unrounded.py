@@ -9,7 +9,7 @@ import numpy as np
 from xcheck.errors import XcheckError
 from xcheck.tape.data import Array, Tape, Weight, is_float
 from xcheck.tape.precision import Precision
-from xcheck.tape.protocol import About, Inputs, Replay, Replayed, Side
+from xcheck.tape.protocol import About, Backward, Inputs, Replay, Replayed, Side
 from xcheck.tape.trees import input_arrays
 
 
@@ -37,6 +37,9 @@ class Unrounded:
     def run(self, inputs: Inputs, weights: Mapping[str, Array]) -> dict[str, Array]:
         """Of the last recording, which the engine has made with the same arguments."""
         return {name: self._tape.values[tensor] for name, tensor in self._tape.outputs.items()}
+
+    def backward(self, inputs: Inputs, weights: Mapping[str, Array], asked: Backward) -> None:
+        return None
 
     def record(self, inputs: Inputs, weights: Mapping[str, Array]) -> Tape:
         tape = self.side.record(inputs, weights)

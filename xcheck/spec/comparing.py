@@ -73,7 +73,8 @@ def compare(builder: Builder, reference: Recorded, port: Recorded, asked: Asked 
         )
         for name, tensor in port.tensors.items()
     ]
-    judged = Judged(pair, Cutter(reference.run.graph, port.run.graph, links))
+    is_whole = not skipped and plan is reference.program.plan
+    judged = Judged(pair, Cutter(reference.run.graph, port.run.graph, links), links[-1:] if is_whole else [])
     for segment, outcome in judged.outcomes.items():
         if outcome.state == "agrees" and segment.output.name in port.program.literal and segment.inputs:
             # A layer must be the spec's even on values that the layer before it never gives.
@@ -83,8 +84,7 @@ def compare(builder: Builder, reference: Recorded, port: Recorded, asked: Asked 
             )
     unmatched = dict(_unmatched_weights(judged, port.program))
     tally.findings += [(finding, segment) for segment, finding in unmatched.items()]
-    is_whole = not skipped and plan is reference.program.plan
-    tell(judged, links[-1:] if is_whole else [], tally, unmatched)
+    tell(judged, tally, unmatched)
     if plan is reference.program.plan:  # Not for a layer that is tried alone.
         tally.profile = profile_of(judged, tally, unmatched)
 

@@ -131,3 +131,8 @@ class Tape:
 
 def is_float(array: Array) -> bool:
     return bool(np.issubdtype(array.dtype, np.floating))
+
+
+def is_inexact(array: Array) -> bool:
+    """Real or complex floats."""
+    return array.dtype.kind in "fc"

@@ -1,14 +1,17 @@
 """What every live side shares: writing a tape, and running parts of it again."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from xcheck.errors import XcheckError
-from xcheck.tape.data import Array, Failure, Node, Tape
-from xcheck.tape.protocol import Replay, Replayed
+from xcheck.tape.data import Array, Failure, Node, Tape, is_inexact
+from xcheck.tape.protocol import Backward, Gradients, Inputs, Replay, Replayed
 from xcheck.tape.spill import Spill
 
 
@@ -94,6 +97,9 @@ class Replayer(ABC):
         """`function(at)`, and the gradient for each of `at`; None if the framework has none to give."""
         return function(at), None
 
+    def backward(self, inputs: Inputs, weights: Mapping[str, Array], asked: Backward) -> Gradients | None:
+        return None
+
     def replaying(self, mode: Mode) -> AbstractContextManager[object]:
         """Settings that hold during one replay."""
         return nullcontext()
@@ -106,7 +112,8 @@ class Replayer(ABC):
                 with self.replaying(mode):
                     results.append(self._replay(replay, mode))
             except Exception as error:  # Trials feed values that an op may refuse; the engine decides.
-                results.append(Replayed(error=f"{type(error).__name__}: {error}"))
+                words = f"{type(error).__name__}: {error}"
+                results.append(Replayed(error=words, is_refused=not is_out_of_memory(error)))
         return results
 
     def impose(self, values: Mapping[int, Array]) -> Tape:
@@ -132,11 +139,14 @@ class Replayer(ABC):
         last_read = {tensor: at for at in replay.nodes for tensor in recording.nodes[at].inputs}
         kept = {*replay.outputs, *replay.wrt}
 
-        def load(tensor: int) -> Any:
+        def load(tensor: int, computed: Array | None = None) -> Any:
             recorded = recording.values[tensor]
-            value = replay.feeds.get(tensor, recorded)
-            if recorded.dtype.kind == "f":
-                value = value.astype("float64" if mode.wide else recorded.dtype, copy=False)
+            value = replay.feeds.get(tensor, recorded) if computed is None else computed
+            if tensor in replay.offsets:
+                value = value + replay.offsets[tensor]
+            if is_inexact(recorded):
+                dtype = np.promote_types(recorded.dtype, "float64") if mode.wide else recorded.dtype
+                value = value.astype(dtype, copy=False)
             return self.native(value, recording.narrow.get(tensor), mode)
 
         def run(differentiated: Sequence[Any]) -> list[Any]:
@@ -149,7 +159,9 @@ class Replayer(ABC):
                     results = recording.steps[at](results, mode)
                 for tensor, result in zip(node.outputs, results, strict=True):
                     if tensor not in replay.feeds:
-                        known[tensor] = result
+                        known[tensor] = (
+                            load(tensor, self.array(result)) if tensor in replay.offsets else result
+                        )
                 for tensor in node.inputs:
                     if last_read[tensor] == at and tensor not in kept:
                         known.pop(tensor, None)
@@ -164,3 +176,9 @@ class Replayer(ABC):
             None if gradients is None else tuple(map(self.array, gradients)),
             mode.exact,
         )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The frameworks have no common exception for it."""
+    words = f"{type(error).__name__} {error}"
+    return bool(re.search(r"(?i)MemoryError|out.?of.?memory|resource.?exhausted|bad_alloc|allocate", words))

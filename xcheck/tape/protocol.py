@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from xcheck.tape.data import Array, Tape, Weight
+from xcheck.tape.data import Array, Failure, Tape, Weight
 from xcheck.tape.precision import Precision
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class About:
     flags: Mapping[str, str] = field(default_factory=dict)
     """Every setting that bears on precision, in the framework's own words, with its value in force."""
     stored: bool = False
-    """A baseline. It knows only its recorded input, and its gradients only as sketches."""
+    """A baseline. It knows its gradients and its results for the probes only as sketches."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,8 @@ class Replay:
     wrt: tuple[int, ...] = ()
     attached: bool = False
     """Let gradients through the `detach` nodes."""
+    offsets: Mapping[int, Array] = field(default_factory=dict)
+    """Added to these tensors before anything reads them. Not together with `wrt`."""
     optimised: bool = False
     """The nodes lead from the model's inputs to one output: run them as `run` would, if the side can."""
 
@@ -74,8 +76,30 @@ class Replayed:
     exact: bool = True
     """False if some op of a wide run had to compute in float32."""
     error: str | None = None
+    is_refused: bool = True
+    """The `error` is an op's answer to these values, and not a lack of memory."""
+    is_sketch: bool = False
+    """A baseline's answer to a probe."""
     rounding: tuple[float, ...] = ()
     """A baseline has no twin, and gives float32 values with the relative error that was measured for each."""
+
+
+@dataclass(frozen=True)
+class Backward:
+    """A gradient to take through a side's untouched call."""
+
+    cotangents: Mapping[str, Array]
+    """By the name of the output."""
+    inputs: tuple[str, ...]
+    weights: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Gradients:
+    values: tuple[Array, ...] = ()
+    """For the inputs and then the weights that were asked for. Empty if the call is for inference only."""
+    failure: Failure | None = None
+    """The call ran with gradients on, and its backward pass raised."""
 
 
 class Side(Protocol):
@@ -84,12 +108,18 @@ class Side(Protocol):
     def about(self) -> About: ...
 
     def weights(self) -> dict[str, Weight]:
-        """Every float parameter and buffer by its dotted name; a tied one once."""
+        """Every real or complex parameter and buffer by its dotted name; a tied one once."""
 
     def run(self, inputs: Inputs, weights: Mapping[str, Array]) -> dict[str, Array]:
         """The outputs of an untouched call, compiled and optimised as the user would run it.
 
         `weights` replace the model's own for this call; the rest keep their values.
+        """
+
+    def backward(self, inputs: Inputs, weights: Mapping[str, Array], asked: Backward) -> Gradients | None:
+        """The framework's own backward pass through the call of `run`, with all its hooks and compilers.
+
+        None from a side that has no such pass.
         """
 
     def record(self, inputs: Inputs, weights: Mapping[str, Array]) -> Tape:

@@ -90,7 +90,9 @@ class WeightMap:
 
     def gradient(self, name: str, shape: Shape, port: Mapping[str, Array]) -> Array:
         """The gradient for one of the reference's weights, from those for the port's."""
-        total = np.zeros(shape)
+        total = np.zeros(
+            shape, np.result_type(float, *(port[n].dtype for n in self.origins.get(name, ()) if n in port))
+        )
         for piece in self.out_of(name):
             if piece.port in port:
                 add(piece.here, total, read(piece.there, port[piece.port]))

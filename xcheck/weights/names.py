@@ -1,4 +1,4 @@
-"""What the names of parameters say. Names only break ties; values decide."""
+"""What the names of parameters say. They give the first guess, and values decide."""
 
 import re
 from functools import lru_cache
@@ -34,10 +34,9 @@ def owner(name: str) -> str:
     return ".".join(parts[: -1 if label(parts[-1]) else -2])
 
 
-def contradict(first: str, second: str) -> bool:
+def synonym(word: str) -> str:
     """Only q, k and v mean the same to everyone."""
-    labels = {label(first), label(second)}
-    return len(labels) == 2 and labels <= set(_ATTENTION)
+    return _LABELS[word] if _LABELS.get(word) in _ATTENTION else word
 
 
 def family(name: str) -> str:

@@ -1,7 +1,7 @@
 """Pairing weights by role, shape and place in the graph."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 
 from xcheck.engine.layout import layouts
@@ -168,8 +168,3 @@ def same_elements(first: Array, second: Array) -> bool:
     return bool(
         first.min() == second.min() and (first.size == 1 or first.min() < first.max() == second.max())
     )
-
-
-def contradictions(pairs: Sequence[tuple[Use, Use]]) -> list[tuple[str, str]]:
-    found = ((ours.name, theirs.name) for ours, theirs in pairs if isinstance(ours, Kernel))
-    return [pair for pair in dict.fromkeys(found) if names.contradict(*pair)]

@@ -1,5 +1,7 @@
 """Zero biases and unit scales hide faults, so copied weights are varied first."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from xcheck.tape.data import Array
@@ -19,23 +21,27 @@ def _unlearned(pairing: Pairing) -> list[str]:
     """The reference's learned weights that are still as a constant initialiser left them."""
     run = pairing.reference.run
     paired = {name for _, theirs in pairing.pairs for name in theirs.sources}
-    return [name for name, w in run.own.items() if (w.trainable or name in paired) and _is_constant(w.value)]
+    return [name for name, w in run.own.items() if (w.trainable or name in paired) and is_constant(w.value)]
 
 
 def perturbed(pairing: Pairing) -> dict[str, Array]:
     """Also the weights that reach no output, which a training step may use."""
-    generator, varied = np.random.default_rng(0), {}
-    for name in _unlearned(pairing):
-        value = pairing.reference.run.own[name].value
+    own = pairing.reference.run.own
+    return varied({name: own[name].value for name in _unlearned(pairing)})
+
+
+def varied(constants: Mapping[str, Array]) -> dict[str, Array]:
+    generator, found = np.random.default_rng(0), {}
+    for name, value in constants.items():
         noise = generator.uniform(-1, 1, value.shape)
         spread = 0.2 * min(1, 8 * max(value.shape, default=1) ** -0.5) if value.ndim > 1 else 0.2
-        varied[name] = np.asarray(
+        found[name] = np.asarray(
             value + noise * np.where(abs(value) < 0.05, spread, 0.3 * value), value.dtype
         )
-    return varied
+    return found
 
 
-def _is_constant(value: Array) -> bool:
+def is_constant(value: Array) -> bool:
     """An LSTM's bias starts as zeros and ones."""
     if value.size < 2:
         return value.size == 1 and value.item() in (0, 1)

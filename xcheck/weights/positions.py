@@ -9,7 +9,7 @@ import numpy as np
 
 from xcheck.engine.layout import Layout, layouts
 from xcheck.engine.runs import Run
-from xcheck.tape.data import Array, is_float
+from xcheck.tape.data import Array, is_inexact
 from xcheck.tape.protocol import Replay
 from xcheck.weights.elements import Places, Strided, indices, rearranged
 
@@ -77,7 +77,7 @@ class Positions:
         """Scaling or standardising a weight leaves each of its elements in place."""
         graph = self._graph
         node = graph.nodes[graph.producer[tensor]]
-        floats = [source for source in node.inputs if is_float(graph.values[source])]
+        floats = [source for source in node.inputs if is_inexact(graph.values[source])]
         if node.kind == "move":
             return floats
         alike = (
@@ -99,7 +99,7 @@ class Positions:
             for source, places in zip(sources, found, strict=True)
         }
         result = self._run.replay(Replay((at,), feeds, (tensor,), wide=True, unrounded=True))
-        return result.values[0].astype(np.int64) if result.values else None
+        return result.values[0].real.astype(np.int64) if result.values else None
 
     def _layout(self, source: int, tensor: int) -> Layout | None:
         """A large weight's own values show a transposition, without a replay, if they are varied enough."""

@@ -10,7 +10,7 @@ from operator import or_
 import numpy as np
 
 from xcheck.engine.runs import Run
-from xcheck.tape.data import Array, Node, Role, Shape, is_float
+from xcheck.tape.data import Array, Node, Role, Shape, is_inexact
 from xcheck.weights.elements import Places, indices, rearranged
 from xcheck.weights.positions import Positions
 from xcheck.weights.routes import Route, data_of, routes
@@ -191,7 +191,7 @@ class Uses:
                 return self.kernels_at[at][0] if len(self.kernels_at[at]) == 1 else None
             node = graph.nodes[at]
             sources = [
-                source for source in node.inputs if source in self.data and is_float(graph.values[source])
+                source for source in node.inputs if source in self.data and is_inexact(graph.values[source])
             ]
             is_kept = graph.viewed(tensor) is not None or (
                 sliced and node.kind == "move" and len(sources) == 1

@@ -11,7 +11,7 @@ from xcheck.errors import XcheckError
 from xcheck.frameworks import runtime, versions
 from xcheck.tape.data import Array, Tape, Weight
 from xcheck.tape.precision import Precision
-from xcheck.tape.protocol import About, Inputs, Replay, Replayed
+from xcheck.tape.protocol import About, Backward, Gradients, Inputs, Replay, Replayed
 from xcheck.tape.training import StepTape, Turn, Turned
 from xcheck.workers.opening import blaming, side_of, trainer_of
 from xcheck.workers.signs import frameworks_of
@@ -60,6 +60,9 @@ class Proxy(_Replaying):
 
     def run(self, inputs: Inputs, weights: Mapping[str, Array]) -> dict[str, Array]:
         return cast(dict[str, Array], self._call("run", inputs, weights))
+
+    def backward(self, inputs: Inputs, weights: Mapping[str, Array], asked: Backward) -> Gradients | None:
+        return cast(Gradients | None, self._call("backward", inputs, weights, asked))
 
     def record(self, inputs: Inputs, weights: Mapping[str, Array]) -> Tape:
         return cast(Tape, self._call("record", inputs, weights))
