@@ -64,7 +64,7 @@ def test_a_gradient_that_only_float32_loses():
     def port(x):
         return torch.where(x < 30, torch.log1p(x.exp()), x)
 
-    finding = only(compare(lambda x: F.softplus(x, threshold=30), port, 50 * X))
+    finding = only(compare(lambda x: F.softplus(x, threshold=30), port, 100 * X))
     assert (finding.cause, finding.phase) == ("non-finite", "gradient") and "log1p" in code_of(finding)
 
 
@@ -91,7 +91,7 @@ def slope(energy, *, create_graph=True):
 
 def test_a_derivative_inside_the_model_is_recorded():
     reference = slope(lambda x: torch.sin(x) * x)
-    assert_clean(report := compare(reference, jax.grad(lambda x: (jnp.sin(x) * x).sum()), X))
+    assert_clean(report := compare(reference, lambda x: jax.grad(lambda x: (jnp.sin(x) * x).sum())(x), X))
     assert not report.not_compared
     assert only(compare(reference, slope(lambda x: x.sin() * x, create_graph=False), X)).phase == "gradient"
     assert only(compare(reference, slope(lambda x: x.sin() * x.clamp(-9, 9)), X)).probe

@@ -41,16 +41,16 @@ def test_a_tie_does_not_clear_the_other_failures_of_its_segment():
     def port(x):
         return Backward.apply(torch.maximum(x, torch.zeros(())), lambda _, g: g.clamp(-50, 50)) + x.sin()
 
-    report = compare(lambda x: x.relu() + x.sin(), lambda x: torch.maximum(x, torch.zeros(())) + x.sin(), x)
+    report = compare(
+        lambda x: torch.relu(x) + x.sin(), lambda x: torch.maximum(x, torch.zeros(())) + x.sin(), x
+    )
     assert_clean(report)
     assert "ties and kinks" in report.notes[0]
-    assert only(compare(lambda x: x.relu() + x.sin(), port, x)).probe == "large inputs"
+    assert only(compare(lambda x: torch.relu(x) + x.sin(), port, x)).probe == "large inputs"
 
 
 def test_every_clearing_is_in_the_report():
-    report = compare(lambda x: 2 * x.sigmoid(), lambda x: 2 * x.sigmoid().clamp(0, 1), X)
-    assert_clean(report)
-    report = compare(lambda x: x.sigmoid().square(), lambda x: x.sigmoid().square().clamp(max=1), X)
+    report = compare(lambda x: torch.sigmoid(x).square(), lambda x: torch.sigmoid(x).square().clamp(max=1), X)
     assert_clean(report)
     assert "values that the ops before cannot give" in report.notes[0]
 

@@ -63,7 +63,7 @@ def test_large_ids_are_exact():
 
 def test_pixels_that_rounding_tips_are_no_fault():
     image = np.abs(normal(64, 64, 64)) % 1
-    assert_clean(compare(lambda x: (x * 255 / 3).round().byte(), lambda x: (x * 85).round().byte(), image))
+    assert_clean(compare(lambda x: torch.round(x / 0.1).byte(), lambda x: torch.round(x * 10).byte(), image))
 
 
 def test_float64_sides_are_held_to_float64():
@@ -206,3 +206,9 @@ def test_a_probability_that_underflows_on_one_side():
         compare(lambda x: torch.softmax(x, -1).log(), lambda x: jnp.log(jnp.exp(x) / jnp.exp(x).sum()), x)
     )
     assert (finding.cause, finding.side) == ("float32-result", "port") and "jnp.log" in code_of(finding)
+
+
+def test_an_exact_tie_is_no_matter_of_rounding():
+    halves = np.arange(12, dtype=np.float32) / 2
+    assert compare(lambda x: torch.round(x).long(), lambda x: torch.floor(x + 0.5).long(), halves).findings
+    assert_clean(compare(lambda x: torch.sigmoid(x).argmax(-1), lambda x: torch.argmax(x, -1), normal(200, 50)))

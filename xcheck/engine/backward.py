@@ -156,7 +156,7 @@ class OwnBackward:
 
 def _apart(expected: Named, actual: Named, allowed: float) -> dict[str, float]:
     """The relative distance of each gradient that is further off than allowed."""
-    sizes = {name: norm(value) for name, value in expected.items() if name in actual}
+    sizes = {name: max(norm(value), norm(actual[name])) for name, value in expected.items() if name in actual}
     least = _SMALL_SHARE * max(sizes.values(), default=0.0)
     errors = {name: ratio(distance(expected[name], actual[name]), max(sizes[name], least)) for name in sizes}
     return {name: error for name, error in errors.items() if error > allowed}

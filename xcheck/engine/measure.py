@@ -77,7 +77,8 @@ def typical(array: Array) -> float:
     sample = np.sort(sample[(sample > 0) & (sample < np.inf)])
     if not sample.size:
         return 0.0
-    return float(min(80 * sample[sample.size // 100], np.sqrt(np.mean(np.square(sample, dtype=float)))))
+    lower = np.count_nonzero(sample < sample[-1] / 2)  # Nearly all of them may be one fill.
+    return float(min(80 * sample[lower // 100], np.sqrt(np.mean(np.square(sample, dtype=float)))))
 
 
 def broken(array: Array) -> Array:

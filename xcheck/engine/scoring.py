@@ -35,6 +35,7 @@ _NEGLIGIBLE = 1e-6
 """No element counts as smaller than this share of an ordinary tensor. A softmax leaves 1e-44 under a mask."""
 _TIPPING = 2.0**-17
 """An input this near to a threshold may give either whole number, after the rounding of a long sum."""
+_EXACT = 2.0**-46
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,10 @@ class Scoring:
             wrong &= gaps(expected, actual) > FAULT_SCORE * self.unit
         if wrong.any():
             wrong &= ~tipping(self.trials, self.probe)
+        # A probe may saturate a sigmoid, and so make ties. Float32 then makes many more.
+        if wrong.any() and self.probe is not REAL:
+            flips = (np.count_nonzero(a != b) for a, b in self._roundings if a.shape == b.shape)
+            wrong &= np.count_nonzero(wrong) > sum(flips)
         return Score(math.sqrt(np.mean(wrong)) if wrong.any() else 0.0, 0.0, differs=bool(wrong.any()))
 
     def _of_floats(self, expected: Array, actual: Array) -> Score:
@@ -182,15 +187,23 @@ class Scoring:
 
 
 def tipping(trials: Trials, probe: Probe = REAL) -> Array:
-    """The whole numbers in the output that rounding could change, as two scores that all but tie do."""
+    """The whole numbers in the output that rounding could change, as two scores that all but tie do.
+
+    An exact tie is no matter of rounding: a convention decides it, as for `round(2.5)`.
+    """
     [twins] = trials.run(Request(probe))
-    found = np.asarray(False)
-    for seed in range(3):
-        for results in trials.shaken(Request(probe), _TIPPING * trials.pair.fineness, seed):
-            for twin, moved in zip(twins, results, strict=True):
-                if twin.has(OUTPUT) and moved.has(OUTPUT) and twin.of(OUTPUT).shape == moved.of(OUTPUT).shape:
-                    found = found | (twin.of(OUTPUT) != moved.of(OUTPUT))
-    return found
+
+    def moved_by(share: float, seed: int) -> Array:
+        pairs = (
+            pair
+            for moved in trials.shaken(Request(probe), share, seed)
+            for pair in zip(twins, moved, strict=True)
+        )
+        outputs = [(a.of(OUTPUT), b.of(OUTPUT)) for a, b in pairs if a.has(OUTPUT) and b.has(OUTPUT)]
+        return np.asarray(np.logical_or.reduce([a != b for a, b in outputs if a.shape == b.shape]), bool)
+
+    near = np.logical_or.reduce([moved_by(_TIPPING * trials.pair.fineness, seed) for seed in range(3)])
+    return np.asarray(near & ~(moved_by(_EXACT, 0) | moved_by(_EXACT, 1)))
 
 
 def sensitivity(trials: Trials) -> float:

@@ -40,7 +40,7 @@ def leaves(tree: Any, name: str = "", above: tuple[int, ...] = ()) -> dict[str, 
 
 
 def _is_tensor(value: object) -> bool:
-    return hasattr(type(value), "shape") and hasattr(type(value), "dtype")
+    return hasattr(value, "shape") and hasattr(value, "dtype")
 
 
 def _attributes(value: object) -> list[tuple[str, Any]]:
