@@ -1,5 +1,6 @@
 """Faults that a plain comparison of the given input hides, each beside a correct port of the same kind."""
 
+import copy
 import dataclasses
 import math
 
@@ -211,4 +212,33 @@ def test_a_probability_that_underflows_on_one_side():
 def test_an_exact_tie_is_no_matter_of_rounding():
     halves = np.arange(12, dtype=np.float32) / 2
     assert compare(lambda x: torch.round(x).long(), lambda x: torch.floor(x + 0.5).long(), halves).findings
-    assert_clean(compare(lambda x: torch.sigmoid(x).argmax(-1), lambda x: torch.argmax(x, -1), normal(200, 50)))
+    assert_clean(
+        compare(lambda x: torch.sigmoid(x).argmax(-1), lambda x: torch.argmax(x, -1), normal(200, 50))
+    )
+
+
+def test_what_two_inputs_have_in_common_hides_nothing():
+    def nearer(p, q):
+        return p + torch.where((p * q).sum(-1, keepdim=True) < 0, -q, q)
+
+    assert only(compare(nearer, lambda p, q: torch.add(p, q), X, 2 * X)).probe == "shuffled inputs"
+
+
+def test_a_difference_on_a_sign_that_the_inputs_lack_is_a_doubt():
+    report = compare(lambda x: torch.floor(x), lambda x: torch.trunc(x), 9 * np.abs(X))
+    assert report.verdict == "inconclusive" and "inputs of both signs" in report.doubts[0]
+
+
+def test_a_floor_that_every_value_is_above():
+    each, mean = lambda x: torch.clamp(x * x, min=0.01).mean(), lambda x: torch.mean(x * x).clamp(min=0.01)
+    assert compare(each, mean, 40 + 3 * X).findings
+
+
+def test_a_copy_of_a_weight_does_not_stand_for_it():
+    def parts():
+        return {"online": (layer := nn.Linear(8, 8)), "target": copy.deepcopy(layer)}
+
+    def value(chooser):
+        return lambda m, x: m.target(x).gather(-1, getattr(m, chooser)(x).argmax(-1, True))
+
+    diverges(value("online"), value("target"), parts=parts)

@@ -48,7 +48,7 @@ class Clearer:
     def settle(self, segment: Segment, ignored: Array | None = None) -> dict[Segment, Outcome]:
         """The segment's first failure that stands. If none does, also the readers whose failures undid it."""
         trials, reasons, readers = Trials(self.pair, segment, ignored), list[Reason](), list[Segment]()
-        for outcome in outcomes(trials):
+        for outcome in self.judged.outcomes_of(trials):
             if outcome.state not in ("differs", "float32"):
                 break
             witness = trials.witness(outcome.probe)
@@ -91,17 +91,15 @@ class Clearer:
 
     def _passes(self, longer: Segment, failure: Outcome, probe: Probe) -> Outcome:
         """The longer segment's outcome on its own probes, and on the one that failed."""
-        found = self.judged.judge(longer)
+        found, trials = self.judged.judge(longer), Trials(self.pair, longer)
+
+        def first_of(every: Iterator[Outcome]) -> Outcome:
+            return next(o for o in every if not (o.state == "differs" and self._is_tie(trials, o)))
+
         if found.state == "differs" and found.is_gradient:
-            trials = Trials(self.pair, longer)
-            found = next(
-                o for o in outcomes(trials) if not (o.state == "differs" and self._is_tie(trials, o))
-            )
+            found = first_of(self.judged.outcomes_of(trials))
         if found.state == "agrees" and probe is not REAL:
-            trials = Trials(self.pair, longer)
-            again = next(
-                o for o in outcomes(trials, [probe]) if not (o.state == "differs" and self._is_tie(trials, o))
-            )
+            again = first_of(outcomes(trials, lambda: [probe]))
             found = replace(again, error=max(found.error, again.error))
         is_blind = failure.is_gradient and found.lacks_gradients
         return Outcome("skipped") if found.state == "agrees" and is_blind else found
@@ -173,17 +171,18 @@ class Clearer:
 
     def with_makers(self, segment: Segment) -> Iterator[Segment]:
         """The segment with ever more of the formulas that may bound its inputs."""
-        graph, judged, longer = self.pair.reference.graph, self.judged, segment
-        for _ in range(REACH):
+        graphs, judged = (self.pair.reference.graph, self.pair.port.graph), self.judged
+        longer = segment
+        for _ in range(REACH + 1):
             makers = (judged.made_by[link] for link in longer.inputs if link.how == "matched")
-            bounding = [
-                m for m in makers if not (is_affine(graph, m.reference) or graph.weights_of(m.reference))
-            ]
-            if not bounding:
+            if not (formulas := [maker for maker in makers if not graphs[0].weights_of(maker.reference)]):
                 return
-            for maker in bounding:
+            for maker in formulas:
                 longer = judged.joined(maker, longer)
-            yield longer
+            if not all(
+                is_affine(*side) for maker in formulas for side in zip(graphs, maker.nodes, strict=True)
+            ):
+                yield longer
 
     def _is_tie(self, trials: Trials, failure: Outcome) -> bool:
         """Whether the gradients differ only exactly at a kink."""

@@ -1,7 +1,7 @@
 """Rounding or fault: float64 twins are compared in units of measured float32 rounding."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -20,7 +20,7 @@ from xcheck.engine.measure import (
     relative,
 )
 from xcheck.engine.probes import REAL, Probe
-from xcheck.engine.probing import is_identical, probes_for
+from xcheck.engine.probing import is_identical
 from xcheck.engine.scoring import Scoring, sensitivity, tipping
 from xcheck.engine.trials import OUTPUT, Request, Result, Trials
 from xcheck.report.profile import Figures
@@ -61,11 +61,11 @@ class Outcome:
         return self.quantity != OUTPUT
 
 
-def judge(trials: Trials, probes: Sequence[Probe] | None = None) -> Outcome:
-    return next(outcomes(trials, probes))
+def judge(trials: Trials, probes: Sequence[Probe]) -> Outcome:
+    return next(outcomes(trials, lambda: probes))
 
 
-def outcomes(trials: Trials, probes: Sequence[Probe] | None = None) -> Iterator[Outcome]:
+def outcomes(trials: Trials, choose: Callable[[], Sequence[Probe]]) -> Iterator[Outcome]:
     """Each thing that differs: outputs before gradients, the real input before the probes.
 
     The last outcome is not `differs`. It holds for a caller that has cleared all those before it.
@@ -80,7 +80,7 @@ def outcomes(trials: Trials, probes: Sequence[Probe] | None = None) -> Iterator[
     if is_same and (pair.has_missing_values or not is_broken(recorded)):
         yield Outcome("agrees")
         return
-    probes = probes or probes_for(trials)
+    probes = choose()
     wide = [Request(probe, gradients=fits and probe.has_gradients) for probe in probes]
     (_, narrow), *results = trials.run(Request(wide=False), *wide)
     if stop := _why_not_comparable(trials, narrow, results[0]):

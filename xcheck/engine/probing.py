@@ -1,15 +1,15 @@
 """Which trials a segment needs."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from xcheck.engine.graph import Graph
+from xcheck.engine.links import Link
 from xcheck.engine.measure import norm
 from xcheck.engine.probes import (
-    ANY_SIGN,
     LARGE,
     NEGATED,
     REAL,
@@ -17,16 +17,16 @@ from xcheck.engine.probes import (
     SMALL,
     VARIED,
     Probe,
-    larger_inputs,
+    any_sign,
     larger_weights,
-    size_of,
+    scaled_inputs,
 )
 from xcheck.engine.segments import is_affine
 from xcheck.engine.trials import Trials
 from xcheck.tape.data import is_float, is_inexact
 
-_MOST_BOUND = 6e4
-"""Larger numbers are fills, or guards against an overflow of float16."""
+_LEAST_BOUND, _MOST_BOUND = 1e-6, 6e4
+"""Numbers beyond these are fills, or only guard against a division by zero or an overflow of float16."""
 _MOST_POWER = 20
 _AXES = ("dim", "axis", "dimension", "k", "diagonal")
 
@@ -78,7 +78,7 @@ def probes_to_store(trials: Trials) -> list[Probe]:
     """A baseline cannot know which bounds a later version will have, so it tries two more sizes."""
     side = trials.pair.reference.graph, trials.segment.reference
     probes = _probes(trials, [side], is_linear=False) if is_inexact(trials.recorded) else []
-    further = [larger_inputs(2.0**power) for power in (8, 12) if LARGE in probes]
+    further = [scaled_inputs(2.0**power) for power in (8, 12) if LARGE in probes]
     return list(dict.fromkeys(replace(probe, has_gradients=False) for probe in (*probes, *further)))
 
 
@@ -89,28 +89,33 @@ def _probes(
     probes = [VARIED] if _can_vary_constants(trials) else []
     # Far out, a loss on probabilities clips them, each framework at its own level.
     is_bounded = any(_takes_logarithm(*side) for side in sides)
-    if segment.inputs and not is_linear:
-        probes.append(SMALL)
-        if shares_weights and any(graph.any_kernel(nodes) for graph, nodes in sides):
-            has_roots = any(_has_kind(*side, "root", "norm", "opaque") for side in sides)
-            probes += [SHRUNK] if has_roots else [SHRUNK, NEGATED]
-        if not is_bounded:
-            probes += [LARGE, *(ANY_SIGN if _is_one_signed_by_chance(trials) else ())]
-    if not is_bounded:
-        needs = [_gains_needed(*side) for side in sides]
-        for_inputs, for_weights = (max(gains) for gains in zip(*needs, strict=True))
-        scales = (gain * min(size_of(trials.inputs(REAL)), 1.0) for gain in _rungs(for_inputs))
-        probes += [larger_inputs(scale) for scale in scales if scale > LARGE.scale and segment.inputs]
-        probes += [larger_weights(gain) for gain in _rungs(for_weights) if shares_weights]
-    return probes
+    has_roots = any(_has_kind(*side, "root", "norm", "opaque") for side in sides)
+    has_kernels = shares_weights and any(graph.any_kernel(nodes) for graph, nodes in sides)
+    if is_probed := bool(segment.inputs) and not is_linear:
+        probes += [SMALL, *([SHRUNK] if has_kernels else [])]
+    if not has_roots and (
+        (is_probed and has_kernels) or (shares_weights and any(map(_bends_weights, sides)))
+    ):
+        probes.append(NEGATED)
+    if is_bounded:
+        return probes
+    if is_probed:
+        chance = _one_signed_by_chance(trials)
+        probes += [LARGE, *(any_sign(set(segment.inputs) - chance) if chance else ())]
+    gains = [gain for side in sides for gain in _gains_needed(*side)]
+    for_inputs = [gain for gain, of_weights in gains if not of_weights] if segment.inputs else []
+    # `SMALL` and `LARGE` overshoot a bound that is near, and so a port that bounds another tensor.
+    rungs = [*_rungs(max(for_inputs, default=1)), *_rungs(min(for_inputs, default=1))]
+    probes += [scaled_inputs(gain) for gain in dict.fromkeys(rungs) if not 1 < gain <= LARGE.scale]
+    most = max((gain for gain, of_weights in gains if of_weights and shares_weights), default=1)
+    return probes + [larger_weights(gain) for gain in _rungs(most)]
 
 
-def _gains_needed(graph: Graph, nodes: tuple[int, ...]) -> tuple[float, float]:
-    """How many times larger the inputs, or else the weights, must be to reach every bound in these nodes.
+def _gains_needed(graph: Graph, nodes: tuple[int, ...]) -> Iterator[tuple[float, bool]]:
+    """The factors for the inputs, or with True for the weights, that reach each bound in these nodes.
 
     The tape says where they lie: `clamp(x, -8, 8)` needs an `x` beyond 8, and `tanh(x / 50)` one beyond 50.
     """
-    for_inputs = for_weights = 1.0
     weighted = {graph.tape.weights[name] for name in graph.weights_of(nodes)}
     weighted.update(t for at in graph.after(weighted, nodes) for t in graph.nodes[at].outputs)
     for node in (graph.nodes[at] for at in nodes if graph.nodes[at].kind == "other"):
@@ -118,21 +123,30 @@ def _gains_needed(graph: Graph, nodes: tuple[int, ...]) -> tuple[float, float]:
         fixed = (graph.values[t] for t in node.inputs if t not in varying)
         numbers = [x.flat[0] for x in fixed if x.size and is_float(x) and x.min() == x.max()]
         numbers += [x for name, x in node.args.items() if type(x) in (int, float) and name not in _AXES]
-        bound = max([1.0, *(abs(float(x)) for x in numbers if abs(x) < _MOST_BOUND)])
+        bounds = [abs(float(x)) for x in numbers if _LEAST_BOUND <= abs(x) < _MOST_BOUND]
+        highest = max([1.0, *bounds])
         for tensor in (t for t in varying if is_float(graph.values[t]) and graph.values[t].size):
-            value = graph.values[tensor]
-            if 0 < max(-value.min(), value.max()) < bound:
-                gain = 4 * bound * math.sqrt(value.size) / norm(value)
-                for_inputs = max(for_inputs, gain if tensor in graph.signals else 1.0)
-                is_only_way = tensor not in graph.signals or bound > 1
-                for_weights = max(for_weights, gain if tensor in weighted and is_only_way else 1.0)
-    return for_inputs, for_weights
+            value, is_signal = graph.values[tensor], tensor in graph.signals
+            low, high = float(value.min()), float(value.max())
+            if 0 < max(-low, high) < highest:
+                gain = 4 * highest * math.sqrt(value.size) / norm(value)
+                yield from [(gain, False)] * is_signal
+                yield from [(gain, True)] * (tensor in weighted and (not is_signal or highest > 1))
+            if is_signal and bounds and min(bounds) < low and high < math.inf:
+                yield min(bounds) / float(np.median(value)), False
 
 
 def _rungs(gain: float) -> list[float]:
     """Powers of two. The root is for a product of two inputs, or an exponential, which would overshoot."""
-    power = min(math.ceil(math.log2(gain)), _MOST_POWER)
-    return [2.0**each for each in dict.fromkeys((power // 2, power)) if each]
+    power = max(min(round(math.log2(gain)), _MOST_POWER), -_MOST_POWER)
+    return [2.0**each for each in dict.fromkeys((int(power / 2), power)) if each]
+
+
+def _bends_weights(side: tuple[Graph, tuple[int, ...]]) -> bool:
+    """Whether a weight passes through a function before it meets the data."""
+    graph, nodes = side
+    results = (t for at in nodes if graph.nodes[at].kind == "other" for t in graph.nodes[at].outputs)
+    return any(tensor in graph.weighted and tensor not in graph.data for tensor in results)
 
 
 def _shares_weights(trials: Trials, may_be_alone: Container[tuple[int, str]] = ()) -> bool:
@@ -156,15 +170,17 @@ def _can_vary_constants(trials: Trials) -> bool:
     return bool(theirs or ours) and _shares_weights(trials, alone if pair.has_gradients else ())
 
 
-def _is_one_signed_by_chance(trials: Trials) -> bool:
+def _one_signed_by_chance(trials: Trials) -> set[Link]:
     """What a layer with weights gives could have either sign, unlike what a ReLU gives."""
-    graph = trials.pair.reference.graph
-    makers = [graph.producer.get(graph.root(link.reference)) for link in trials.segment.inputs]
-    for node in (None if at is None else graph.nodes[at] for at in makers):
-        is_layer = node and node.kind in ("matmul", "conv", "norm", "add")
-        if not (node and is_layer and any(t in graph.weighted and t not in graph.data for t in node.inputs)):
-            return False
-    return not all(x.min() < 0 < x.max() for x in trials.inputs(REAL))
+    graph, found = trials.pair.reference.graph, set()
+    for link, value in zip(trials.segment.inputs, trials.inputs(REAL), strict=True):
+        at = graph.producer.get(graph.root(link.reference))
+        if at is None or (node := graph.nodes[at]).kind not in ("matmul", "conv", "norm", "add"):
+            continue
+        has_weight = any(t in graph.weighted and t not in graph.data for t in node.inputs)
+        if has_weight and not value.min() < 0 < value.max():
+            found.add(link)
+    return found
 
 
 def _takes_logarithm(graph: Graph, nodes: tuple[int, ...]) -> bool:

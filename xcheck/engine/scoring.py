@@ -73,7 +73,8 @@ class Scoring:
         lost = [~np.isfinite(result.of(self.name)) for result in results if result.has(self.name)]
         if self.probe.amplifies or (self.name != OUTPUT and all(each.any() for each in lost)):
             return np.asarray(np.logical_or.reduce(lost))
-        return np.asarray(False)
+        # Values on which the reference itself fails are none that a port must take.
+        return np.asarray(self.probe is not REAL and np.isnan(self.twins[0].of(self.name)))
 
     def _of_whole_numbers(self, expected: Array, actual: Array) -> Score:
         wrong = np.asarray(expected != actual)

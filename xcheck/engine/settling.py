@@ -1,17 +1,19 @@
 """Judging every segment of a pair, and settling which failures stand."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 
 from xcheck.engine.backward import OwnBackward
 from xcheck.engine.clearing import REACH, Clearer
-from xcheck.engine.judge import Outcome, judge
+from xcheck.engine.judge import Outcome, judge, outcomes
 from xcheck.engine.links import Link
+from xcheck.engine.measure import is_broken
 from xcheck.engine.pair import Pair
-from xcheck.engine.probes import REAL, VARIED, Probe
+from xcheck.engine.probes import REAL, VARIED, Probe, Witness, redrawn
 from xcheck.engine.probing import probes_for
-from xcheck.engine.segments import Cutter, Segment
+from xcheck.engine.segments import Cutter, Segment, is_affine
 from xcheck.engine.trials import Trials
 from xcheck.progress import counted
 
@@ -20,9 +22,16 @@ class Judged:
     """Every segment's outcome, after clearing. What `earlier` has judged is not run again."""
 
     def __init__(
-        self, pair: Pair, cutter: Cutter, outputs: Sequence[Link], earlier: "Judged | None" = None
+        self,
+        pair: Pair,
+        cutter: Cutter,
+        outputs: Sequence[Link],
+        earlier: "Judged | None" = None,
+        *,
+        redraws: bool = True,
     ) -> None:
-        self.pair, self.cutter, self.outputs = pair, cutter, outputs
+        """Without `redraws`, the inputs are known to be random draws already."""
+        self.pair, self.cutter, self.outputs, self._redraws = pair, cutter, outputs, redraws
         self._known: dict[object, Outcome] = earlier._known if earlier else {}
         starts = [link for link in cutter.links if link.how == "input"]
         self._uncut = Cutter(pair.reference.graph, pair.port.graph, starts)
@@ -44,8 +53,23 @@ class Judged:
     def judge(self, segment: Segment) -> Outcome:
         key = segment.output, segment.inputs, segment.reference, segment.port
         if key not in self._known:
-            self._known[key] = judge(Trials(self.pair, segment))
+            self._known[key] = next(self.outcomes_of(Trials(self.pair, segment)))
         return self._known[key]
+
+    def outcomes_of(self, trials: Trials) -> Iterator[Outcome]:
+        return outcomes(trials, partial(self._probes, trials))
+
+    def _probes(self, trials: Trials) -> list[Probe]:
+        segment, graphs = trials.segment, (self.pair.reference.graph, self.pair.port.graph)
+        is_shown = segment.is_closed and all(map(is_affine, graphs, segment.nodes))
+        other = None if is_shown or not segment.inputs else self._redrawn
+        is_taken = other and all(k in other.inputs and not is_broken(other.inputs[k]) for k in segment.inputs)
+        return [*probes_for(trials), *([other] if other and is_taken else [])]
+
+    @cached_property
+    def _redrawn(self) -> Witness | None:
+        is_live = self._redraws and not self.pair.reference.is_stored
+        return redrawn(self.pair.reference, self.cutter.links) if is_live else None
 
     def whole(self, probe: Probe = REAL) -> Outcome | None:
         """The worst outcome of the outputs, each judged end to end."""

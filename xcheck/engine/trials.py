@@ -72,7 +72,7 @@ class Trials:
 
     def witness(self, probe: Probe) -> Probe:
         """The probe with the values that it has here, for a segment that holds this one."""
-        if probe is REAL:
+        if probe is REAL or isinstance(probe, Witness):
             return probe
         settings = {each.name: getattr(probe, each.name) for each in fields(Probe)}
         inputs = dict(zip(self.segment.inputs, self.inputs(probe), strict=True))

@@ -9,7 +9,7 @@ from xcheck.engine.layout import Layout
 from xcheck.engine.links import Link
 from xcheck.engine.measure import FAINT, relative
 from xcheck.engine.pair import Pair
-from xcheck.engine.probes import ANY_SIGN, REAL
+from xcheck.engine.probes import REAL, any_sign
 from xcheck.engine.profile import profile_of
 from xcheck.engine.runs import Run
 from xcheck.engine.segments import Cutter, Segment
@@ -74,11 +74,16 @@ def compare(builder: Builder, reference: Recorded, port: Recorded, asked: Asked 
         for name, tensor in port.tensors.items()
     ]
     is_whole = not skipped and plan is reference.program.plan
-    judged = Judged(pair, Cutter(reference.run.graph, port.run.graph, links), links[-1:] if is_whole else [])
+    judged = Judged(
+        pair,
+        Cutter(reference.run.graph, port.run.graph, links),
+        links[-1:] if is_whole else [],
+        redraws=False,
+    )
     for segment, outcome in judged.outcomes.items():
         if outcome.state == "agrees" and segment.output.name in port.program.literal and segment.inputs:
             # A layer must be the spec's even on values that the layer before it never gives.
-            again = judge(Trials(pair, segment), [REAL, *ANY_SIGN])
+            again = judge(Trials(pair, segment), [REAL, *any_sign()])
             judged.outcomes[segment] = (
                 again if again.state == "differs" and not again.is_gradient else outcome
             )

@@ -1,10 +1,10 @@
 """Zero biases and unit scales hide faults, so copied weights are varied first."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from xcheck.tape.data import Array
+from xcheck.tape.data import Array, Weight
 from xcheck.weights.pairing import Pairing
 
 
@@ -27,7 +27,17 @@ def _unlearned(pairing: Pairing) -> list[str]:
 def perturbed(pairing: Pairing) -> dict[str, Array]:
     """Also the weights that reach no output, which a training step may use."""
     own = pairing.reference.run.own
-    return varied({name: own[name].value for name in _unlearned(pairing)})
+    return varied({name: own[name].value for name in (*_unlearned(pairing), *_duplicates(own))})
+
+
+def _duplicates(own: Mapping[str, Weight]) -> Iterator[str]:
+    """A target network starts as a copy of the online one, and either could then stand for the other."""
+    seen: dict[object, Array] = {}
+    for name, weight in own.items():
+        if weight.parameter and (value := weight.value).size > 1:
+            first = seen.setdefault((value.shape, value.flat[:8].tobytes()), value)
+            if first is not value and np.array_equal(first, value):
+                yield name
 
 
 def varied(constants: Mapping[str, Array]) -> dict[str, Array]:
