@@ -10,6 +10,7 @@ Flags = Mapping[str, str | bool]
 
 _MATMUL = "torch.set_float32_matmul_precision"
 _CUDNN = "torch.backends.cudnn.allow_tf32"
+_PARENTS = "torch.backends.fp32_precision", "torch.backends.cudnn.fp32_precision"
 _BY_OP = [
     f"torch.backends.{op}.fp32_precision"
     for op in ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")
@@ -44,14 +45,27 @@ def write(flags: Flags) -> None:
 @contextmanager
 def allowing(tf32: bool | None) -> Iterator[None]:
     """Turn TF32 on a GPU on or off, or with None leave it."""
-    before = read()
+    # A flag that was never set follows its parent, and must do so again afterwards.
+    parents = {}
+    for name in (name for name in _PARENTS if _get(name) is not None):
+        parents[name] = str(_get(name))
+        write({name: "none"})
+    own, cleared = read(), dict.fromkeys(parents, "none")
     try:
-        if tf32 is not None:
-            by_op = {n: "tf32" if tf32 and "mkldnn" not in n else "ieee" for n in _BY_OP if n in before}
-            write({_MATMUL: "high" if tf32 else "highest", _CUDNN: tf32, **by_op})
+        write(parents if tf32 is None else _wanted(tf32, own))
         yield
     finally:
-        write(before)
+        for flags in (cleared, own, parents):
+            write(flags)
+
+
+def _wanted(tf32: bool, own: Flags) -> Flags:
+    """PyTorch cannot unset cuDNN's flags, so they are set only for a GPU, and through their parent."""
+    value, has_gpu = "tf32" if tf32 else "ieee", torch.cuda.is_available()
+    by_op = {n: "ieee" if "mkldnn" in n else value for n in _BY_OP if n in own}
+    cudnn: Flags = {_PARENTS[1]: value} if by_op else {_CUDNN: tf32}
+    wanted = {_MATMUL: "high" if tf32 else "highest", **cudnn, **by_op}
+    return {name: flag for name, flag in wanted.items() if has_gpu or "cudnn" not in name}
 
 
 def in_force(device: torch.device) -> dict[str, str]:

@@ -114,14 +114,14 @@ def test_tf32_inside_fused_ops(region):
 
 def test_flags_hold_only_during_a_call():
     def allowed(x):
-        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+        return torch.backends.cuda.matmul.allow_tf32
 
     default, side = flags.read(), runtime.side(allowed)
     with flags.allowing(True):
         before = flags.read()
         for mode, is_on in (("own", False), ("shipped", True), ("tf32", False)):
             side.use(Precision(mode))
-            assert list(side.run(Inputs((X,)), {}).values()) == [is_on, is_on]
+            assert list(side.run(Inputs((X,)), {}).values()) == [is_on]
             assert side.about().flags["torch.set_float32_matmul_precision"] == (
                 "high" if is_on else "highest"
             )
@@ -129,6 +129,21 @@ def test_flags_hold_only_during_a_call():
     assert flags.read() == default
     assert torch.backends.mkldnn.enabled
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+@pytest.mark.parametrize("has_gpu", [False, True])
+@pytest.mark.parametrize("parent", ["none", "tf32"])
+def test_flags_still_follow_their_parent_afterwards(monkeypatch, has_gpu, parent):
+    backends = torch.backends
+    ops = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+    monkeypatch.setattr(backends, "fp32_precision", parent)
+    with flags.allowing(False):
+        assert {op.fp32_precision for op in (ops if has_gpu else ops[:2])} == {"ieee"}
+    assert backends.fp32_precision == parent
+    for value in ("ieee", "tf32"):
+        backends.fp32_precision = value
+        assert {op.fp32_precision for op in ops} == {value}
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
