@@ -11,24 +11,42 @@ from xcheck.errors import XcheckError
 from xcheck.tape.trees import leaves
 from xcheck_tensorflow.keras_internals import is_layer, is_model
 
+_PLUMBING = ("Placeholder", "Identity", "NoOp")
+_KERAS_2_CALL = "__inference__wrapped_model"
+"""The function in which Keras 2 calls a model for its default signature."""
 _MOST_GUESSED = 6
 """Inputs that are matched by dtype and shape, if they have neither names nor an order."""
 
 
 def entry_point(model: Any) -> Any:
-    """The model itself, or the function of a loaded SavedModel."""
-    if callable(model):
+    """The model itself, or what a loaded SavedModel serves."""
+    if is_layer(model):
         return model
-    signatures = dict(getattr(model, "signatures", {}))
-    if callable(getattr(model, "serve", None)):
-        return model.serve
-    if "serving_default" in signatures or len(signatures) == 1:
-        return signatures.get("serving_default") or signatures.popitem()[1]
+    signatures = getattr(model, "signatures", None)
+    signatures = dict(signatures) if isinstance(signatures, Mapping) else {}
+    served = signatures.get("serving_default")
+    method = model if callable(model) else getattr(model, "serve", None)
+    # The method keeps the order of inputs and the form of outputs, where a signature has only names.
+    if callable(method) and (served is None or _only_calls(served, method)):
+        return method
+    if served is not None or len(signatures) == 1:
+        return served or signatures.popitem()[1]
     found = f"its signatures are {', '.join(sorted(signatures))}" if signatures else "it has no signature"
     raise XcheckError(
         f"this TensorFlow model ({type(model).__name__}) has no `__call__`, and {found}\n"
         "help: point at a function that calls the method or signature to compare"
     )
+
+
+def _only_calls(signature: Any, method: Any) -> bool:
+    """Whether the signature is the one that saving made for the method, which has a single trace."""
+    ops = [op for op in signature.graph.get_operations() if op.type not in _PLUMBING]
+    if len(ops) != 1 or not ops[0].type.endswith("PartitionedCall"):
+        return False
+    function = method if hasattr(method, "input_signature") else method.__call__
+    traces = [tf.compat.as_str(each.name) for each in getattr(function, "concrete_functions", ())]
+    called = ops[0].get_attr("f").name
+    return traces == [called] or called.startswith(_KERAS_2_CALL)
 
 
 def declared_inputs(function: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
