@@ -219,8 +219,9 @@ def test_near_misses(folder, arguments, meant):
     assert status == 2 and f"did you mean `{meant}`?" in errors
 
 
-def test_a_report_never_overwrites_a_case(folder, write):
-    case = write("kept.yaml", "inputs: {x: {shape: [2, 4]}}\nmodel: [relu]\n")
-    done = subprocess.run([XCHECK, "run", "--html", case, case], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 2 and "not like a report" in done.stderr
-    assert case.read_text().startswith("inputs")
+def test_a_report_goes_to_standard_output_after_what_is_there(folder):
+    (log := folder / "log").write_text("earlier\n")
+    with log.open("a") as stream:
+        subprocess.run([XCHECK, "run", "plain.yaml", "--json", "/dev/stdout"], cwd=folder, stdout=stream)
+    before, brace, rest = log.read_text().partition("{")
+    assert before.startswith("earlier\nequivalent") and json.loads(brace + rest)["format"] == 1

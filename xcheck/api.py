@@ -1,14 +1,20 @@
 """The Python interface."""
 
 import os
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from xcheck.case.data import ChannelLayout, WeightsMode
 from xcheck.case.load import load_case
 from xcheck.checks import Wishes, check
-from xcheck.errors import XcheckError
+from xcheck.errors import XcheckError, reporting_memory
+from xcheck.frameworks import adapters
+from xcheck.outputs.kinds import EXPORT
+from xcheck.outputs.reads import files_of_sources
+from xcheck.outputs.writing import Output
 from xcheck.precision.modes import modes_of
 from xcheck.progress import showing
 from xcheck.report.data import Report
@@ -21,6 +27,7 @@ from xcheck.workers.pool import TIMEOUT, Pool
 from xcheck.workers.proxy import open_here
 
 
+@reporting_memory()
 def compare(
     reference: object,
     port: object,
@@ -37,13 +44,15 @@ def compare(
     show_map: bool = False,
     gates: bool = False,
     export: str | os.PathLike[str] | None = None,
+    force: bool = False,
 ) -> Report:
     """Compare two live models or functions, or model files, in this process. Neither is changed.
 
     `inputs` and `kwargs` are the models' arguments, in the reference's layout. `step` holds each side's
     `make_step`, to compare `steps` training steps on the inputs and `targets`. `precision` names the modes
-    whose cost is measured on both sides, and `precisions` those that each side is meant to run in. Raises
-    `XcheckError` if the comparison cannot be made.
+    whose cost is measured on both sides, and `precisions` those that each side is meant to run in. With
+    `force`, `export` may replace a file that is no earlier export. Raises `XcheckError` if the comparison
+    cannot be made.
     """
     if weights not in ("copy", "keep"):
         raise XcheckError(f"`weights` is {weights!r}; expected 'copy' or 'keep'")
@@ -66,9 +75,22 @@ def compare(
     labels = targets_of(targets)
     course = Course.repeating(arguments, labels, STEPS if steps is None else steps) if step else None
     contest = Contest((theirs, ours), Given(arguments, course=course), weights == "copy", map or {})
-    file = None if export is None else Path(export)
+    file = None
+    if export is not None:
+        file = Output(Path(export), EXPORT, force, partial(_reads, Path(export), reference, port))
+        file.require(adapters()[ours.side.about().framework].exports)
     with showing("comparing"):
         return report_on(contest, "", Wishes(show_map=show_map, gates=gates, export=file, precision=modes))
+
+
+def _reads(export: Path, *models: object) -> Iterator[Path]:
+    """The model files, and `export` itself if this process has imported it."""
+    paths = (os.fspath(model) for model in models if isinstance(model, str | os.PathLike))
+    yield from files_of_sources(paths, Path.cwd())
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    real = export.resolve()
+    namesakes = (Path(file) for file in files if isinstance(file, str) and file.endswith(real.name))
+    yield from (file for file in namesakes if file.resolve() == real)
 
 
 def _opened(
@@ -87,6 +109,7 @@ def assert_equivalent(reference: object, port: object, *inputs: Any, **options: 
     return report
 
 
+@reporting_memory()
 def run(
     case: str | os.PathLike[str],
     *,

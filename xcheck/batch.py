@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from xcheck.case.data import Case
 from xcheck.checks import failed
-from xcheck.errors import XcheckError
+from xcheck.errors import XcheckError, reporting_memory
 from xcheck.progress import showing
 from xcheck.report.data import Report
 from xcheck.workers.pool import Pool
@@ -37,7 +37,8 @@ def check_all(loaders: Loaders, checker: Checker, timeout: float) -> tuple[list[
 def check_one(path: str, load: Loader, checker: Checker, pool: Pool) -> Report:
     with showing(path or "comparing"):
         try:
-            case = load(path)
+            with reporting_memory():
+                case = load(path)
         except XcheckError as error:
             return failed(path, error)
         return checker(case, pool)

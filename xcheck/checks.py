@@ -3,17 +3,18 @@
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from xcheck.case.data import Case, Expect
-from xcheck.errors import XcheckError
-from xcheck.frameworks import require
+from xcheck.errors import XcheckError, reporting_memory
+from xcheck.frameworks import adapters, require
+from xcheck.outputs.writing import Output
 from xcheck.progress import showing
 from xcheck.report.data import Report
 from xcheck.report.paths import shortened
 from xcheck.sides import frameworks_in, open_reference, open_side, start_workers
 from xcheck.tape.precision import PrecisionMode
 from xcheck.workers.pool import Pool
+from xcheck.workers.signs import frameworks_of
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Wishes:
     show_map: bool = False
     page: bool = False
     """The report will be a page, which shows the weight map."""
-    export: Path | None = None
+    export: Output | None = None
     gates: bool = False
     """Also the sanity gates that take further runs."""
     attribute: bool = False
@@ -43,7 +44,7 @@ def check(case: Case, pool: Pool, wishes: Wishes) -> Report:
 def guarded(case: Case, pool: Pool, job: Callable[[], Report], *, expects: bool) -> Report:
     """Never raises for the case's sake: a case that cannot be run has the verdict `error`."""
     try:
-        with showing(case.path or "comparing"):
+        with showing(case.path or "comparing"), reporting_memory():
             report = job()
     except XcheckError as error:
         report = failed(case.path, error)
@@ -57,6 +58,9 @@ def guarded(case: Case, pool: Pool, job: Callable[[], Report], *, expects: bool)
 def _check(case: Case, pool: Pool, wishes: Wishes) -> Report:
     if not (case.port or case.spec):
         raise XcheckError("the case has no `port`\nhelp: add one, or use `xcheck record` and `xcheck verify`")
+    if wishes.export and case.port:
+        for name in frameworks_of(case.port.model):
+            wishes.export.require(adapters()[name].exports)
     start_workers(case, pool)
     return _check_models(case, pool, wishes) if case.port else _check_spec(case, pool, wishes)
 

@@ -1,6 +1,9 @@
 """Errors that are reported as a message, never as a traceback of xcheck's own."""
 
+import errno
 import linecache
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -24,6 +27,20 @@ class Raised(XcheckError):
             file, _, line = place.rpartition(":")
             rows.append(f"  {place}   {linecache.getline(file, int(line)).strip()}")
         return "\n".join(rows)
+
+
+@contextmanager
+def reporting_memory() -> Iterator[None]:
+    """Running out of memory in xcheck's own process becomes an `XcheckError`."""
+    try:
+        yield
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise
+        raise XcheckError(
+            f"xcheck ran out of memory{f': {error}' if str(error) else ''}\n"
+            "help: give smaller inputs, such as a batch of 2, or compare a part of the model"
+        ) from None
 
 
 class RuleWarning(RuntimeWarning):

@@ -88,6 +88,8 @@ def open_reference(case: Case, pool: Pool) -> tuple[Opened, Given]:
     assert case.reference
     opened, worker = open_side("the reference", case.reference, pool), _worker(pool, case.reference)
     inputs = _inputs(case.inputs, worker) if case.inputs else _drawn(opened.side)
+    for source in case.further_inputs:
+        inputs = inputs.followed_by(_inputs(source, worker))
     targets = _inputs(case.targets, worker) if case.targets else Inputs()
     return opened, Given(inputs, course=Course.repeating(inputs, targets, case.steps) if case.steps else None)
 

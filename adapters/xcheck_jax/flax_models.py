@@ -6,23 +6,26 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Self
 from unittest.mock import patch
 
 import flax
 import jax
+import msgpack
 import numpy as np
 from flax import linen, nnx, serialization
 
 from xcheck.errors import XcheckError
 from xcheck.tape.data import Tape
 from xcheck.tape.frames import call_users
-from xcheck.tape.protocol import Inputs
+from xcheck.tape.protocol import EXPORT_MARK, Exported, Inputs
 from xcheck_jax import compat
 from xcheck_jax.borrowing import UPDATE_FROM_SAVED, borrowing, merged, modules_of
 from xcheck_jax.locating import Locator, is_training, with_paths
 from xcheck_jax.models import Function, Keys, Model, PathOf, copied, keyed
 from xcheck_jax.precision import Dtypes, narrow_name
+from xcheck_jax.replay import on_tape
 
 _GATES = {nnx.GRUCell: "rzn", nnx.OptimizedLSTMCell: "ifgo"}
 _IMPORTS = "from pathlib import Path\n\nimport jax\nfrom flax import {}serialization\n\n"
@@ -50,6 +53,10 @@ class Trainable(_WithFlax):
     def copy(self, arrays: Mapping[str, Any], *, located: bool) -> Any:
         """What the user gave, with these weights, and sharing no buffer with it."""
         return self._around(copied(self._state(arrays)), located)
+
+    def _exported(self, code: str, state: Any) -> Exported:
+        loaded = keyed(state)
+        return Exported(code, {name: on_tape(loaded[keys]) for name, keys in self.keys.items()})
 
     @abstractmethod
     def _around(self, state: Any, located: bool) -> Any: ...
@@ -115,11 +122,16 @@ class Nnx(Trainable):
     def call(self, arrays: Mapping[str, Any], inputs: Inputs, *, located: bool) -> Any:
         return call_users(self._around(self._state(arrays), located), *inputs.args, **inputs.kwargs)
 
-    def export(self, arrays: Mapping[str, Any], path: Path) -> str:
+    def export(self, arrays: Mapping[str, Any], path: Path) -> Exported:
         nested = nnx.traversals.unflatten_mapping({self.keys[name]: a for name, a in arrays.items()})
-        path.write_bytes(serialization.to_bytes(nested))
+        _save(nested, path)
         read = f"saved = serialization.msgpack_restore(Path({str(path)!r}).read_bytes())\n"
-        return _IMPORTS.format("nnx, ") + read + UPDATE_FROM_SAVED
+        code, model = (
+            _IMPORTS.format("nnx, ") + read + UPDATE_FROM_SAVED,
+            merged(self._graph, self._state({})),
+        )
+        exec(code, {"model": model})
+        return self._exported(code, nnx.state(model))
 
 
 class Linen(Trainable):
@@ -175,10 +187,13 @@ class Linen(Trainable):
         result = call_users(self._module.apply, self._state(arrays), *inputs.args, **kwargs)
         return result if "mutable" in inputs.kwargs else result[0]
 
-    def export(self, arrays: Mapping[str, Any], path: Path) -> str:
-        path.write_bytes(serialization.to_bytes(self._state(arrays)))
+    def export(self, arrays: Mapping[str, Any], path: Path) -> Exported:
+        _save(self._state(arrays), path)
         read = f"serialization.from_bytes({self._VARIABLES}, Path({str(path)!r}).read_bytes())"
-        return _IMPORTS.format("") + f"{self._VARIABLES} = jax.device_put({read})\n"
+        code = _IMPORTS.format("") + f"{self._VARIABLES} = jax.device_put({read})\n"
+        scope = {"variables": self._state({}), "model": SimpleNamespace(params=self._state({}))}
+        exec(code, scope)
+        return self._exported(code, eval(self._VARIABLES, scope))
 
 
 class Pretrained(Linen):
@@ -199,6 +214,16 @@ class Pretrained(Linen):
 
     def call(self, arrays: Mapping[str, Any], inputs: Inputs, *, located: bool) -> Any:
         return call_users(self._module, *inputs.args, params=self._state(arrays), **inputs.kwargs)
+
+
+def _save(tree: Any, path: Path) -> None:
+    """The mark goes under a key that comes again; of two entries with one key, the later counts."""
+    state, packer = serialization.to_state_dict(tree), msgpack.Packer()
+    if not state:
+        raise XcheckError("the Flax model has no weights to export")
+    entries = serialization.msgpack_serialize(state).removeprefix(packer.pack_map_header(len(state)))
+    mark = packer.pack(next(iter(state))) + packer.pack(EXPORT_MARK)
+    path.write_bytes(packer.pack_map_header(len(state) + 1) + mark + entries)
 
 
 def _is_pretrained(model: Any) -> bool:

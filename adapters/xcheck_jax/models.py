@@ -15,7 +15,7 @@ import numpy as np
 from xcheck.errors import XcheckError
 from xcheck.tape.data import Tape, Weight
 from xcheck.tape.frames import call_users
-from xcheck.tape.protocol import Inputs
+from xcheck.tape.protocol import Exported, Inputs
 from xcheck_jax import compat
 from xcheck_jax.generators import Generators
 from xcheck_jax.precision import Dtypes, narrow_name
@@ -147,7 +147,7 @@ class Model(ABC):
         """Call a copy with these weights. If `located`, NNX modules carry their paths."""
 
     @abstractmethod
-    def export(self, arrays: Mapping[str, Any], path: Path) -> str: ...
+    def export(self, arrays: Mapping[str, Any], path: Path) -> Exported: ...
 
 
 class Function(Model):
@@ -172,5 +172,5 @@ class Function(Model):
     def call(self, arrays: Mapping[str, Any], inputs: Inputs, *, located: bool) -> Any:
         return call_users(self._function, *inputs.args, **inputs.kwargs)
 
-    def export(self, arrays: Mapping[str, Any], path: Path) -> str:
+    def export(self, arrays: Mapping[str, Any], path: Path) -> Exported:
         raise XcheckError("a plain JAX function has no weights to export")

@@ -16,7 +16,7 @@ from xcheck.tape.data import Array, Failure, Node, Tape, Weight
 from xcheck.tape.frames import failure_of
 from xcheck.tape.live import Mode, Recording, is_out_of_memory
 from xcheck.tape.precision import Precision
-from xcheck.tape.protocol import About, Backward, Gradients, Inputs
+from xcheck.tape.protocol import About, Backward, Exported, Gradients, Inputs
 from xcheck.tape.trees import input_arrays, leaves, map_inputs
 from xcheck_jax import compat
 from xcheck_jax.models import Model, copied
@@ -68,7 +68,7 @@ class JaxSide(JaxReplayer):
     def weights(self) -> dict[str, Weight]:
         return self._own.weights()
 
-    def export(self, weights: Mapping[str, Array], path: Path) -> str:
+    def export(self, weights: Mapping[str, Array], path: Path) -> Exported:
         return self._own.export(self._own.arrays(weights), path)
 
     def run(self, inputs: Inputs, weights: Mapping[str, Array]) -> dict[str, Array]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -128,7 +128,7 @@ class FormulaSide(Replayer):
             recording.add(_node(layer, operands, tensors[-1]), layer.step)
         recording.outputs = {str(at): tensors[output] for at, output in enumerate(self._model.outputs)}
 
-    def export(self, weights: Mapping[str, Array], path: Path) -> str:
+    def export(self, weights: Mapping[str, Array], path: Path) -> NoReturn:
         raise XcheckError("the NumPy formulas have no checkpoint to export")
 
     def native(self, value: Array, narrow: str | None, mode: Mode) -> Array:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class FunctionSide(Replayer):
     def weights(self) -> dict[str, Weight]:
         return {}
 
-    def export(self, weights: Mapping[str, Array], path: Path) -> str:
+    def export(self, weights: Mapping[str, Array], path: Path) -> NoReturn:
         raise XcheckError("a NumPy function has no weights to export")
 
     def run(self, inputs: Inputs, weights: Mapping[str, Array]) -> dict[str, Array]:

@@ -9,4 +9,5 @@ adapter = Adapter(
     runtime="xcheck_onnx.runtime",
     writer="xcheck_onnx.writer",
     files=(".onnx",),
+    exports=("", ".data"),
 )

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime as ort
-from onnx import ModelProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, ValueInfoProto, external_data_helper, helper, numpy_helper
 
 from xcheck.errors import XcheckError
 from xcheck.precision.halves import rounded
 from xcheck.tape.data import Array, Tape, Weight
 from xcheck.tape.live import Mode, Recording, Replayer
 from xcheck.tape.precision import Precision
-from xcheck.tape.protocol import About, Inputs, Replay, Replayed
+from xcheck.tape.protocol import EXPORT_MARK, About, Exported, Inputs, Replay, Replayed
 from xcheck.tape.trees import leaves
 from xcheck_onnx.model import Model, narrow_dtype, widened
 from xcheck_onnx.nodes import attributes
@@ -23,6 +23,7 @@ from xcheck_onnx.recorder import Recorder
 from xcheck_onnx.sessions import run_model
 
 _ONE_FILE = 2**30  # Protocol buffers end at twice this.
+_INLINE = 256  # Smaller tensors may be shapes, which ONNX Runtime wants in the model's own file.
 
 
 class OnnxSide(Replayer):
@@ -104,13 +105,24 @@ class OnnxSide(Replayer):
             return Replayed((widened(self._recorder.optimised(replay.outputs[0])),))
         return super()._replay(replay, mode)
 
-    def export(self, weights: Mapping[str, Array], path: Path) -> str:
+    def export(self, weights: Mapping[str, Array], path: Path) -> Exported:
         model, tensors = ModelProto(), self._own.tensors_with(weights)
         model.CopyFrom(self._own.bare)
         model.graph.initializer.extend(numpy_helper.from_array(v, name) for name, v in tensors.items())
-        is_large = sum(value.nbytes for value in tensors.values()) > _ONE_FILE
-        onnx.save(model, path, "protobuf", save_as_external_data=is_large)
-        return f"import onnxruntime\n\nsession = onnxruntime.InferenceSession({str(path)!r})"
+        properties = {entry.key: entry.value for entry in model.metadata_props}
+        helper.set_model_props(model, properties | {"xcheck": EXPORT_MARK})
+        is_large, data = sum(value.nbytes for value in tensors.values()) > _ONE_FILE, Path(f"{path}.data")
+        if is_large:  # Not by `onnx.save`, which refuses a name that the working directory has.
+            data.write_text(EXPORT_MARK)
+            for tensor in model.graph.initializer:
+                if tensors[tensor.name].size > _INLINE and tensor.HasField("raw_data"):
+                    external_data_helper.set_external_data(tensor, data.name)
+        onnx.save(model, path, "protobuf")
+        code = f"import onnxruntime\n\nsession = onnxruntime.InferenceSession({str(path)!r})"
+        exec(code, {})
+        saved = onnx.load(path, "protobuf").graph.initializer
+        own = self._own.weights()
+        return Exported(code, {x.name: widened(numpy_helper.to_array(x)) for x in saved if x.name in own})
 
     def native(self, value: Array, narrow: str | None, mode: Mode) -> Array:
         if self._is_emulated:  # Its ops still take float32.

@@ -9,4 +9,5 @@ adapter = Adapter(
     runtime="xcheck_tensorflow.runtime",
     writer="xcheck_tensorflow.writer",
     files=(".keras", ".h5", "saved_model.pb"),
+    exports=("", ".weights.h5", ".index", ".data-00000-of-00001"),
 )

@@ -1,5 +1,6 @@
 """Reading model files, and writing checkpoints."""
 
+import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from xcheck.errors import XcheckError
+from xcheck.tape.protocol import EXPORT_MARK
 from xcheck.versions import is_older
 from xcheck_tensorflow import keras2
 from xcheck_tensorflow.calling import entry_point
@@ -16,6 +18,7 @@ from xcheck_tensorflow.structure import Structure
 _KERAS_WEIGHTS = ".weights.h5"
 _SAFE_KERAS = "3.14"
 """In older versions, `safe_mode` has holes, or does not apply to `.h5` at all."""
+_INDEX_FOOTER = 48
 _REFERENCES = ("Variable", "VariableV2")
 
 
@@ -77,7 +80,7 @@ def _load_keras(path: Path) -> object:
 
 def _load_saved_model(path: Path) -> object:
     loaded = tf.saved_model.load(str(path))
-    if callable(loaded) or not any(map(_reference_variables, loaded.signatures.values())):
+    if not any(map(_reference_variables, loaded.signatures.values())):
         return loaded
     return _with_resource_variables(loaded, tf.train.load_checkpoint(str(path / "variables" / "variables")))
 
@@ -123,19 +126,33 @@ def _with_resource_variables(loaded: Any, checkpoint: Any) -> object:
     return loaded
 
 
-def export(structure: Structure, path: Path) -> str:
-    """A function or method is saved as the module that holds its weights."""
+def export(structure: Structure, path: Path) -> tuple[str, Any]:
+    """Returns the code that loads it, and its `model`: for a function, the module that holds the weights."""
     for name, module in structure.modules.items():
         if not all(weight.startswith(f"{name}.") for weight in structure.variables if name):
             continue
         if is_model(module):
             file = str(path) if path.name.endswith(_KERAS_WEIGHTS) else f"{path}{_KERAS_WEIGHTS}"
             module.save_weights(file)
-            return f"model.load_weights({file!r})"
+            _mark(Path(file))
+            return f"model.load_weights({file!r})", module
         if isinstance(module, tf.__internal__.tracking.Trackable):
             tf.train.Checkpoint(module).write(str(path))
-            return f"tf.train.Checkpoint(model).read({str(path)!r})"
+            for part in path.parent.iterdir():
+                if part.name.startswith(f"{path.name}.data-"):
+                    _mark(part)
+            _mark(Path(f"{path}.index"), before=_INDEX_FOOTER)
+            return f"tf.train.Checkpoint(model).read({str(path)!r})", module
     raise XcheckError(
         "no checkpoint can be written, since no one Keras model or tf.Module holds all the weights\n"
         "help: put them in one, and point at that"
     )
+
+
+def _mark(file: Path, before: int = 0) -> None:
+    """Insert it that many bytes from the end. These formats go by offsets, and never read what lies there."""
+    with file.open("r+b") as stream:
+        end = stream.seek(-before, os.SEEK_END)
+        footer = stream.read()
+        stream.seek(end)
+        stream.write(EXPORT_MARK.encode() + footer)

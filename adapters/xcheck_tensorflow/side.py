@@ -14,7 +14,7 @@ from xcheck.tape.data import Array, Tape, Weight
 from xcheck.tape.frames import call_users
 from xcheck.tape.live import Mode, Recording, Replayer, is_out_of_memory
 from xcheck.tape.precision import Precision
-from xcheck.tape.protocol import About, Backward, Gradients, Inputs, Replay
+from xcheck.tape.protocol import About, Backward, Exported, Gradients, Inputs, Replay
 from xcheck.tape.trees import leaves, map_inputs
 from xcheck_tensorflow import emulation, files, settings
 from xcheck_tensorflow.calling import adapted, declared_inputs, entry_point
@@ -200,10 +200,13 @@ class TensorFlowSide(Replayer):
         for tensor, value in zip(made, result.values, strict=True):
             recording.values[tensor] = value
 
-    def export(self, weights: Mapping[str, Array], path: Path) -> str:
+    def export(self, weights: Mapping[str, Array], path: Path) -> Exported:
         structure = Structure(self.model)
         with Guard().loaded(structure.variables, weights):
-            return files.export(structure, path)
+            code, module = files.export(structure, path)
+        with Guard().loaded(structure.variables, {name: x.value for name, x in self.weights().items()}):
+            exec(code, {"model": module, "tf": tf})
+            return Exported(code, {name: x.value for name, x in self.weights().items()})
 
     def native(self, value: Array, narrow: str | None, mode: Mode) -> Any:
         if (tensor := self._recorded.get(id(value))) is not None and not narrow:

@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from xcheck.errors import XcheckError
 from xcheck.tape.data import Array, Tape, Weight
 from xcheck.tape.frames import call_users, failure_of
 from xcheck.tape.live import Mode, Recording, Replayer, is_out_of_memory
 from xcheck.tape.precision import Precision
-from xcheck.tape.protocol import About, Backward, Gradients, Inputs, Replay, Replayed
+from xcheck.tape.protocol import About, Backward, Exported, Gradients, Inputs, Replay, Replayed
 from xcheck.tape.trees import leaves, map_inputs
-from xcheck_torch import flags
+from xcheck_torch import checkpoints, flags
 from xcheck_torch.ledger import Ledger
 from xcheck_torch.places import Place, Places
 from xcheck_torch.precision import Setting
@@ -168,16 +167,8 @@ class TorchSide(Replayer):
             ]
         return result
 
-    def export(self, weights: Mapping[str, Array], path: Path) -> str:
-        from safetensors.torch import save_file
-
-        with self.state.lent(weights, lambda dtype: dtype):
-            state = self.state.root.state_dict()
-            if others := [name for name, value in state.items() if not isinstance(value, Tensor)]:
-                raise XcheckError(f"a safetensors file cannot hold {others[0]!r}, which is not a tensor")
-            # Copies, because the format refuses tied tensors and a strict load needs every name.
-            save_file({name: t.to("cpu", copy=True).contiguous() for name, t in state.items()}, path)
-        return f"from safetensors.torch import load_file\n\nmodel.load_state_dict(load_file({str(path)!r}))"
+    def export(self, weights: Mapping[str, Array], path: Path) -> Exported:
+        return checkpoints.export(self.state, weights, path)
 
     def input(self, array: Array, keeps_float64: bool = False) -> Tensor:
         """A float input takes the dtype of the parameters."""

@@ -21,6 +21,9 @@ from xcheck.engine.tally import Tally
 from xcheck.engine.verdict import rounding_of
 from xcheck.errors import Raised, XcheckError
 from xcheck.frameworks import is_installed
+from xcheck.outputs import kinds
+from xcheck.outputs.reads import files_of_case
+from xcheck.outputs.writing import Output
 from xcheck.report.building import build, side_report
 from xcheck.report.data import Report, SideReport
 from xcheck.sides import Given, Opened, open_reference, open_side, why_absent
@@ -28,9 +31,11 @@ from xcheck.workers.pool import Pool
 from xcheck.workers.signs import frameworks_of
 
 
-def record_case(case: Case, pool: Pool, baselines: Path, *, update: bool) -> list[str]:
+def record_case(case: Case, pool: Pool, baselines: Path, *, update: bool, force: bool) -> list[str]:
     """Returns what there is to say, a line each."""
     file = identity.file_for(case.path, baselines)
+    if file.is_file():
+        Output(file, kinds.BASELINE, force, partial(files_of_case, case.path)).require_replaceable(file)
     if file.exists() and not update:
         raise files.Exists(file)
     if case.spec and not case.port:

@@ -17,6 +17,8 @@ from xcheck.baselines.encoding import FORMAT, Reader, Writer
 from xcheck.errors import XcheckError
 
 _WIDTH = 100
+_PARTIAL = "xcheck-partial"
+_TENSORS = r"\.[0-9a-f]{12}\.safetensors"
 _RESTORE = "help: restore it from version control, or record it again on purpose"
 
 
@@ -32,7 +34,7 @@ def write(file: Path, baseline: Baseline, folder: Path, *, update: bool) -> int:
     tensors = safetensors.numpy.save(writer.arrays)
     document["tensors"] = {"bytes": len(tensors), "sha256": hashlib.sha256(tensors).hexdigest()}
     text = (_laid_out(json.loads(json.dumps(document | {"checksum": _checksum(document)}))) + "\n").encode()
-    own = re.compile(rf"{re.escape(file.stem)}\.([0-9a-f]{{12}}\.safetensors|partial)")
+    own = re.compile(rf"{re.escape(file.stem)}({_TENSORS}|\.{_PARTIAL})")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with _locked(file.parent, fcntl.LOCK_EX) as directory:
@@ -42,7 +44,7 @@ def write(file: Path, baseline: Baseline, folder: Path, *, update: bool) -> int:
             is_new = not beside.exists()
             try:
                 for target, content in ((beside, tensors), (file, text)):
-                    _replace(target, content, file.with_suffix(".partial"))
+                    _replace(target, content, file.with_suffix(f".{_PARTIAL}"))
                     os.fsync(directory)
             except OSError:
                 if is_new and not (file.is_file() and file.read_bytes() == text):
@@ -76,6 +78,13 @@ def read(file: Path, folder: Path) -> Baseline:
         raise XcheckError(f"the baseline {file} cannot be read: {error.strerror}") from None
     except (LookupError, TypeError, ValueError, AttributeError, safetensors.SafetensorError) as error:
         raise XcheckError(f"the baseline {file} is malformed: {error!r}\n{_RESTORE}") from None
+
+
+def files_below(folder: Path) -> Iterator[Path]:
+    """Both files of each baseline."""
+    for tensors in folder.rglob("*.safetensors"):
+        if found := re.fullmatch(f"(.*){_TENSORS}", tensors.name):
+            yield from (tensors, tensors.with_name(f"{found[1]}.json"))
 
 
 def read_document(file: Path) -> dict[str, Any]:

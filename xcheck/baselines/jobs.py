@@ -12,14 +12,14 @@ from xcheck.sides import start_workers
 from xcheck.workers.pool import Pool
 
 
-def record(case: Case, pool: Pool, baselines: Path, *, update: bool) -> Report:
+def record(case: Case, pool: Pool, baselines: Path, *, update: bool, force: bool = False) -> Report:
     """Unless it is an error, only the report's notes mean anything."""
 
     def job() -> Report:
         _start(case, pool)
         from xcheck.baselines.cases import record_case
 
-        notes = record_case(case, pool, baselines, update=update)
+        notes = record_case(case, pool, baselines, update=update, force=force)
         return Report(path=case.path, verdict="equivalent", notes=tuple(map(shortened, notes)))
 
     return guarded(case, pool, job, expects=False)

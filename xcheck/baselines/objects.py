@@ -12,6 +12,8 @@ from xcheck.baselines.data import Baseline
 from xcheck.baselines.models import record_model
 from xcheck.engine.tally import Tally, listed
 from xcheck.errors import XcheckError
+from xcheck.outputs import kinds
+from xcheck.outputs.writing import Output
 from xcheck.report.data import Report
 from xcheck.sides import Given, Opened
 from xcheck.tape.trees import map_inputs
@@ -47,6 +49,8 @@ def check_object(
     digests = {key: identity.digest(part) for key, part in parts.items()}
     if not update and not file.exists():
         raise XcheckError(f"the baseline {file} is missing\nhelp: make it with `pytest --xcheck-update`")
+    if update and file.is_file():
+        Output(file, kinds.BASELINE).require_replaceable(file)
     side = open_here("the model", model)
     opened = Opened(side, "the model", trainer=None if step is None else side.trainer(step))
     if update:

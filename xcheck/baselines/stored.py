@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
@@ -133,5 +134,5 @@ class Stored(Replaying):
     def use(self, precision: Precision) -> None:
         raise XcheckError("a baseline has only the precision in which it was recorded")
 
-    def export(self, weights: Mapping[str, Array], path: Path) -> str:
+    def export(self, weights: Mapping[str, Array], path: Path) -> NoReturn:
         raise XcheckError("a baseline is no model, and has no checkpoint")

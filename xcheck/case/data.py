@@ -75,6 +75,8 @@ class Case:
     reference: SideSource | None = None
     port: SideSource | None = None
     inputs: Source | None = None
+    further_inputs: tuple[Source, ...] = ()
+    """Their arguments follow those of `inputs`."""
     targets: Source | None = None
     steps: int = 0
     """Of the sides' own training steps, each on the same batch."""

@@ -1,6 +1,6 @@
 """`xcheck run` and `xcheck compare`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -9,11 +9,14 @@ import click
 
 from xcheck.commands.shared import (
     FILE,
+    Command,
     Loaders,
+    Reads,
     check_and_exit,
     loaders_of,
+    outputs_of,
+    reads_of,
     reporting,
-    require_folders,
     watch_option,
 )
 from xcheck.errors import XcheckError
@@ -55,7 +58,7 @@ def _shared(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("cases", nargs=-1, required=True, metavar="CASE_OR_FOLDER...")
 @click.option("--literal", is_flag=True, help="Translate nothing in a spec, as a line-by-line port would.")
 @click.option("--show-code", is_flag=True, help="Print the code that each framework ran for a spec.")
@@ -65,13 +68,18 @@ def run(cases: Sequence[str], **options: Any) -> None:
     loaders = loaders_of(cases)
     if options["export"] and len(loaders) > 1:
         raise click.UsageError("--export takes one case")
-    _check(loaders, **options)
+    _check(loaders, partial(reads_of, cases), **options)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("reference")
 @click.argument("port")
-@click.option("--inputs", metavar="SOURCE", help="A .npy, .npz or .safetensors file, or FILE.py:NAME.")
+@click.option(
+    "--inputs",
+    metavar="SOURCE",
+    multiple=True,
+    help="A .npy, .npz or .safetensors file, or FILE.py:NAME. Repeat it for further arguments.",
+)
 @click.option(
     "--weights",
     type=click.Choice(["copy", "keep"]),
@@ -81,7 +89,7 @@ def run(cases: Sequence[str], **options: Any) -> None:
 )
 @_shared
 def compare(
-    reference: str, port: str, inputs: str | None, weights: Literal["copy", "keep"], **options: Any
+    reference: str, port: str, inputs: Sequence[str], weights: Literal["copy", "keep"], **options: Any
 ) -> None:
     """Compare two models. Each is FILE.py:NAME, package.module:NAME, or a model file."""
     from xcheck.case.data import Case, SideSource
@@ -89,22 +97,31 @@ def compare(
 
     def load(path: str) -> Case:
         theirs, ours = (SideSource(model_source(text, Path.cwd())) for text in (reference, port))
-        source = inputs_source(inputs, Path.cwd()) if inputs else None
-        return Case(path, reference=theirs, port=ours, inputs=source, weights=weights)
+        sources = tuple(inputs_source(text, Path.cwd()) for text in inputs)
+        first, further = next(iter(sources), None), sources[1:]
+        return Case(path, reference=theirs, port=ours, inputs=first, further_inputs=further, weights=weights)
 
-    _check([("", load)], **options)
+    def reads() -> Iterator[Path]:
+        from xcheck.outputs.reads import files_of_sources
+
+        return files_of_sources((reference, port, *inputs), Path.cwd())
+
+    _check([("", load)], reads, **options)
 
 
 def _check(
     loaders: Loaders,
+    reads: Reads,
     json_file: Path | None,
     html_file: Path | None,
+    export: Path | None,
+    force: bool,
     timeout: float,
     watch: bool,
     **asked: Any,
 ) -> NoReturn:
     from xcheck.checks import Wishes, check
 
-    require_folders(asked["export"])
-    wishes = Wishes(**asked, rounding=bool(json_file or html_file), page=bool(html_file))
-    check_and_exit(loaders, partial(check, wishes=wishes), json_file, html_file, timeout, watch)
+    as_json, as_page, exported = outputs_of(reads, json_file, html_file, export, force=force)
+    wishes = Wishes(**asked, export=exported, rounding=bool(json_file or html_file), page=bool(html_file))
+    check_and_exit(loaders, partial(check, wishes=wishes), as_json, as_page, timeout, watch)

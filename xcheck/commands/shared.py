@@ -1,25 +1,32 @@
 """What the commands that check cases have in common."""
 
+import os
 import shlex
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
 import click
 
-from xcheck.errors import XcheckError
+from xcheck.errors import XcheckError, reporting_memory
 
 if TYPE_CHECKING:
     from xcheck.batch import Checker
     from xcheck.case.data import Case
+    from xcheck.outputs.writing import Output
     from xcheck.report.data import Report
 
 Loaders: TypeAlias = Sequence[tuple[str, Callable[[str], "Case"]]]
 
-_SOURCES = (".yaml", ".yml", ".py", ".npy", ".npz", ".safetensors", ".onnx", ".keras", ".h5")
-FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+Reads: TypeAlias = Callable[[], Iterable[Path]]
+
+FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
+force_option = click.option(
+    "--force", is_flag=True, help="Replace files that are no earlier output, unless the case reads them."
+)
 timeout_option = click.option(
     "--timeout",
     type=click.FloatRange(0, 1e6, min_open=True),
@@ -32,11 +39,32 @@ watch_option = click.option(
 )
 
 
+class Command(click.Command):
+    """Drops no argument, and shows an `XcheckError` as a message."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option in (each for each in given if isinstance(each, click.Option)):
+            if given.count(option) > 1 and not (option.multiple or option.is_flag or ctx.resilient_parsing):
+                ctx.fail(f"{option.opts[0]} takes one value, and is given {given.count(option)} times")
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            with reporting_memory():
+                return super().invoke(ctx)
+        except XcheckError as error:
+            from xcheck.report.terminal import plain
+
+            click.echo(f"error: {plain(str(error))}", err=True)
+            sys.exit(2)
+
+
 def reporting(command: Callable[..., None]) -> Callable[..., None]:
-    """The options that `check_and_exit` takes."""
+    """The options of every command that writes a report."""
     as_json = click.option("--json", "json_file", type=FILE, help="Also write the report to this file.")
     as_html = click.option("--html", "html_file", type=FILE, help="Also write the report as one web page.")
-    return as_json(as_html(timeout_option(command)))
+    return as_json(as_html(force_option(timeout_option(command))))
 
 
 class _Found(list[tuple[str, Callable[[str], "Case"]]]):
@@ -58,11 +86,36 @@ def loaders_of(cases: Sequence[str]) -> Loaders:
     return found
 
 
+def outputs_of(
+    reads: Reads, json_file: Path | None, html_file: Path | None, export: Path | None = None, *, force: bool
+) -> "list[Output | None]":
+    """For the three options. Raises if one of them may not be written, or two name the same file."""
+    from xcheck.outputs.kinds import EXPORT, PAGE, REPORT
+    from xcheck.outputs.writing import Output
+
+    paths = {"--json": json_file, "--html": html_file, "--export": export}
+    given = [(option, os.path.realpath(path)) for option, path in paths.items() if path]
+    for (first, one), (second, other) in combinations(given, 2):
+        if one == other:
+            raise click.UsageError(f"{first} and {second} name the same file")
+    kinds = zip(paths.values(), (REPORT, PAGE, EXPORT), strict=True)
+    outputs = [Output(path, kind, force, reads) if path else None for path, kind in kinds]
+    for output in filter(None, outputs):
+        output.require()
+    return outputs
+
+
+def reads_of(cases: Iterable[str]) -> Iterator[Path]:
+    from xcheck.outputs.reads import files_of_case
+
+    return (file for given in cases for case in _expanded(given) for file in files_of_case(case))
+
+
 def check_and_exit(
     loaders: Loaders,
     checker: "Checker",
-    json_file: Path | None,
-    html_file: Path | None,
+    as_json: "Output | None",
+    as_page: "Output | None",
     timeout: float,
     watch: bool = False,
 ) -> NoReturn:
@@ -71,26 +124,18 @@ def check_and_exit(
     from xcheck.report.data import exit_status
     from xcheck.report.jsonfile import to_json
 
-    require_folders(json_file, html_file)
-    for file in (json_file, html_file):
-        if file and file.suffix.lower() in _SOURCES:
-            raise click.UsageError(
-                f"{str(file)!r} is named like a case, a model or data, and not like a report"
-            )
-    if json_file and html_file and json_file.resolve() == html_file.resolve():
-        raise click.UsageError("--json and --html name the same file")
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:  # Not under nohup.
             signal.signal(number, signal.default_int_handler)
 
     def write(reports: list["Report"]) -> None:
-        if json_file:
-            write_file(json_file, to_json(reports))
-        if html_file:
+        if as_json:
+            as_json.write(to_json(reports))
+        if as_page:
             from xcheck.report.html.page import to_page
 
-            with showing(f"writing {html_file}"):
-                write_file(html_file, to_page(reports, shlex.join(["xcheck", *sys.argv[1:]])))
+            with showing(f"writing {as_page.path}"):
+                as_page.write(to_page(reports, shlex.join(["xcheck", *sys.argv[1:]])))
 
     def current() -> Loaders:
         return loaders_of(loaders.given) if isinstance(loaders, _Found) else loaders
@@ -98,23 +143,10 @@ def check_and_exit(
     if watch:
         from xcheck.watching import loop
 
-        sys.exit(loop.watch(current, checker, timeout, write, list(filter(None, (json_file, html_file)))))
+        sys.exit(loop.watch(current, checker, timeout, write, [x.path for x in (as_json, as_page) if x]))
     reports, is_interrupted = check_all(loaders, checker, timeout)
     write(reports)
     sys.exit(130 if is_interrupted else exit_status(reports))
-
-
-def require_folders(*files: Path | None) -> None:
-    for file in files:
-        if file and not file.absolute().parent.is_dir():
-            raise click.UsageError(f"the folder of {str(file)!r} does not exist")
-
-
-def write_file(file: Path, text: str) -> None:
-    try:
-        file.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise click.UsageError(f"cannot write {str(file)!r}: {error.strerror}") from None
 
 
 def _expanded(given: str) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 from xcheck.errors import XcheckError
 from xcheck.tape.data import Array, Tape, Weight, is_float
 from xcheck.tape.precision import Precision
-from xcheck.tape.protocol import About, Backward, Inputs, Replay, Replayed, Side
+from xcheck.tape.protocol import About, Backward, Exported, Inputs, Replay, Replayed, Side
 from xcheck.tape.trees import input_arrays
 
 
@@ -31,7 +31,7 @@ class Unrounded:
     def use(self, precision: Precision) -> None:
         self.side.use(precision)
 
-    def export(self, weights: Mapping[str, Array], path: Path) -> str:
+    def export(self, weights: Mapping[str, Array], path: Path) -> Exported:
         return self.side.export(weights, path)
 
     def run(self, inputs: Inputs, weights: Mapping[str, Array]) -> dict[str, Array]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from xcheck.causes.weights import MISSING
 from xcheck.engine.models import Comparison, Options
 from xcheck.engine.runs import both
 from xcheck.engine.tally import Tally, listed
@@ -13,6 +14,7 @@ from xcheck.precision.modes import half_of, modes_of
 from xcheck.precision.unrounded import Unrounded
 from xcheck.report.building import build, side_report
 from xcheck.report.data import Report
+from xcheck.report.paths import shortened
 from xcheck.sides import Given, Opened
 from xcheck.weights import listing
 
@@ -46,12 +48,6 @@ def report_on(contest: Contest, path: str, wishes: "Wishes") -> Report:
         tally.notes.append(
             f"a converter must fuse, add or reorder parts of {listed(reordered)}; see --show-map"
         )
-    if wishes.export:
-        # The reference's real weights, not the varied ones that were compared.
-        own = {name: weight.value for name, weight in pair.reference.own.items()} | dict(comparison.given)
-        weights = {name: pair.map.value(name, own.__getitem__) for name in pair.map.targets}
-        code = pair.port.side.export(weights, wishes.export.absolute())
-        tally.notes.append(f"the reference's weights were written for the port; load them with: {code}")
     masked = comparison.judged.pair  # With the dropout masks that were compared.
     roundings = both(
         lambda: rounding_of(masked.reference, names) if wishes.rounding else None,
@@ -61,13 +57,21 @@ def report_on(contest: Contest, path: str, wishes: "Wishes") -> Report:
     runs = zip((pair.reference, pair.port), roundings, labels, strict=True)
     sides = {run.name: side_report(run, rounding, label) for run, rounding, label in runs}
     weight_map = listing.describe(pair) if wishes.show_map or wishes.page else None
-    if not (costs := _costs(comparison, contest, wishes)):
-        return build(path, tallies, sides=sides, weight_map=weight_map, prints_map=wishes.show_map)
-    sides |= {name: replace(side, source=sides[name].source) for name, side in costs.sides.items()}
-    tallies.append(costs.tally)
-    return build(
-        path, tallies, sides=sides, weight_map=weight_map, prints_map=wishes.show_map, precision=costs.table
+    if costs := _costs(comparison, contest, wishes):
+        sides |= {name: replace(side, source=sides[name].source) for name, side in costs.sides.items()}
+        tallies.append(costs.tally)
+    table = costs.table if costs else None
+    report = build(
+        path, tallies, sides=sides, weight_map=weight_map, prints_map=wishes.show_map, precision=table
     )
+    if not wishes.export:
+        return report
+    from xcheck.report.exporting import export
+
+    # A port whose only fault is that it has not loaded the weights is what an export is for.
+    faults = [x for x in report.findings if x.phase != "weights" or x.cause == MISSING]
+    note = export(comparison, wishes.export, sides_agree=not (faults or report.doubts))
+    return replace(report, notes=(*report.notes, shortened(note)))
 
 
 def _costs(comparison: Comparison, contest: Contest, wishes: "Wishes") -> "Costs | None":

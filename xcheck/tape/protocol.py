@@ -6,11 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from xcheck.errors import XcheckError
 from xcheck.tape.data import Array, Failure, Tape, Weight
 from xcheck.tape.precision import Precision
 
 if TYPE_CHECKING:
     from xcheck.tape.training import Trainer
+
+EXPORT_MARK = "xcheck-export-sha256:" + "0" * 64
+"""Each file of an export holds this once, where its readers ignore it. The digits are filled in later."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,11 @@ class Inputs:
 
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    def followed_by(self, other: "Inputs") -> "Inputs":
+        if twice := sorted(self.kwargs.keys() & other.kwargs.keys()):
+            raise XcheckError(f"the input `{twice[0]}` is given twice")
+        return Inputs((*self.args, *other.args), {**self.kwargs, **other.kwargs})
 
 
 @dataclass(frozen=True)
@@ -102,6 +111,14 @@ class Gradients:
     """The call ran with gradients on, and its backward pass raised."""
 
 
+@dataclass(frozen=True)
+class Exported:
+    code: str
+    """It loads the checkpoint."""
+    loaded: Mapping[str, Array]
+    """The model's weights after running that code."""
+
+
 class Side(Protocol):
     """One implementation. No method changes the user's model, its gradients or any global state."""
 
@@ -136,8 +153,8 @@ class Side(Protocol):
         Weights and inputs are still given and returned at 32 bits, under the same names.
         """
 
-    def export(self, weights: Mapping[str, Array], path: Path) -> str:
-        """Write a checkpoint with `weights` in place; return the code that loads it."""
+    def export(self, weights: Mapping[str, Array], path: Path) -> Exported:
+        """Write a checkpoint with `weights` in place, and try loading it. File names start with `path`."""
 
 
 @dataclass(frozen=True)
@@ -194,3 +211,5 @@ class Adapter:
     """Suffixes of the model files that it loads, or the name of a file that marks a model's folder."""
     builds_with: tuple[str, ...] = ()
     """Further modules that a spec's code imports."""
+    exports: tuple[str, ...] = ("",)
+    """What an export may append to the given path, for each of its files."""

@@ -84,7 +84,8 @@ class KeepingWorker(Worker):
 
     def _call(self, key: int, method: str, *args: Any) -> Any:
         if method == "export":
-            self._pool.exported.add(os.path.abspath(args[1]))
+            staged = args[1]  # Its files are then moved one folder up.
+            self._pool.exported |= {str(staged.parent), os.path.abspath(staged.parents[1] / staged.name)}
         return self.ask("call", key, method, *args)
 
     def inputs(self, source: Source) -> Inputs:

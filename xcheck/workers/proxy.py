@@ -11,7 +11,7 @@ from xcheck.errors import XcheckError
 from xcheck.frameworks import runtime, versions
 from xcheck.tape.data import Array, Tape, Weight
 from xcheck.tape.precision import Precision
-from xcheck.tape.protocol import About, Backward, Gradients, Inputs, Replay, Replayed
+from xcheck.tape.protocol import About, Backward, Exported, Gradients, Inputs, Replay, Replayed
 from xcheck.tape.training import StepTape, Turn, Turned
 from xcheck.workers.opening import blaming, side_of, trainer_of
 from xcheck.workers.signs import frameworks_of
@@ -70,8 +70,8 @@ class Proxy(_Replaying):
     def use(self, precision: Precision) -> None:
         self._call("use", precision)
 
-    def export(self, weights: Mapping[str, Array], path: Path) -> str:
-        return cast(str, self._call("export", weights, path))
+    def export(self, weights: Mapping[str, Array], path: Path) -> Exported:
+        return cast(Exported, self._call("export", weights, path))
 
 
 def open_here(who: str, model: object) -> Proxy:

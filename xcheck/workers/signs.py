@@ -32,6 +32,15 @@ def frameworks_of(source: Source) -> tuple[str, ...]:
     return _signed(modules)
 
 
+def code_files(source: Source) -> list[Path]:
+    """The file of a source, and the local files that it imports, directly or not."""
+    files = [source.file] if source.file else _local(source.module or "", [source.folder])
+    for file in files:  # Grows as it goes.
+        for module in _imports(file):
+            files += [f for f in _local(module, [file.parent, source.folder]) if f not in files]
+    return files
+
+
 def framework_of(function: object) -> str | None:
     """The framework whose modules or objects a plain function refers to."""
     return next(iter(_signed(_referred(function, set()))), None)

@@ -271,7 +271,7 @@ def test_a_hugging_face_style_model():
 
 def test_exports_load_with_flax(tmp_path):
     def loaded(given, name, **scope):
-        code = runtime.side(given).export({name: np.full(4, 7.0)}, tmp_path / 'it\'s "saved".msgpack')
+        code = runtime.side(given).export({name: np.full(4, 7.0)}, tmp_path / 'it\'s "saved".msgpack').code
         exec(code, scope)
         return scope
 

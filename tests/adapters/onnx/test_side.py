@@ -58,7 +58,7 @@ def test_channels_last():
 def test_files_with_external_data_and_export(tmp_path):
     onnx.save(block(), tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
     side, x, weights = runtime.side(runtime.load(tmp_path / "m.onnx")), normal(1, 16, 6, 6), {"b": ONES}
-    exec(side.export(weights, tmp_path / "it's.onnx"), scope := {})
+    exec(side.export(weights, tmp_path / "it's.onnx").code, scope := {})
     assert isinstance(scope["session"], onnxruntime.InferenceSession)
     close(scope["session"].run(None, {"x": x})[0], side.run(Inputs((x,)), weights)[""])
     (tmp_path / "m.data").unlink()

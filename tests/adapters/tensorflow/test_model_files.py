@@ -93,6 +93,27 @@ def test_a_saved_module_takes_other_integers(tmp_path, check, normal):
     assert runtime.side(loaded).about().input_shapes == ((None, 2), (None,))
 
 
+def test_a_saved_model_is_what_it_serves(tmp_path, normal):
+    model, x, ids = Scale(), normal(2, 2), np.array([1, 0], np.int32)
+    serve = tf.function(lambda x, ids: {"y": model(x / 255, ids)}, model.__call__.input_signature)
+    tf.saved_model.save(model, tmp_path, signatures=serve.get_concrete_function())
+    side = runtime.side(runtime.load(tmp_path))
+    np.testing.assert_allclose(side.run(Inputs((x, ids)), {})["y"], model(x / 255, ids), 1e-6)
+    assert list(side.record(Inputs((x, ids)), {}).weights) == ["factor"]
+
+
+def test_a_default_signature_leaves_inputs_in_their_order(tmp_path, normal):
+    module, x, y = tf.Module(), normal(2, 3), normal(2, 3) + 1
+    module.__call__ = tf.function(lambda b, a: b - a, [tf.TensorSpec([None, 3])] * 2)
+    tf.saved_model.save(module, tmp_path / "raw", signatures=module.__call__)
+    starts = tf_keras.Input((3,), name="b"), tf_keras.Input((3,), name="a")
+    tf_keras.Model(list(starts), starts[0] - starts[1]).save(str(tmp_path / "keras"))
+    for name, inputs in (("raw", (x, y)), ("keras", ([x, y],))):
+        np.testing.assert_allclose(
+            runtime.side(runtime.load(tmp_path / name)).run(Inputs(inputs), {})[""], x - y
+        )
+
+
 def test_a_graph_that_cannot_be_opened_is_opaque(tmp_path, check, normal):
     tf.saved_model.save(Scale(tf.custom_gradient(lambda x: (tf.round(x), lambda dy: dy * 3))), tmp_path)
     tape = check(runtime.load(tmp_path), normal(2, 2), np.array([1, 0], np.int32), exact=False)
@@ -127,7 +148,9 @@ def test_an_export_loads_natively(build, wrap, tmp_path):
     source, model = build(), build()
     side = runtime.side((lambda *args: source(*args)) if wrap else source)
     before = side.weights()
-    code = side.export({name: weight.value * 0 + 7 for name, weight in before.items()}, tmp_path / "it's")
+    code = side.export(
+        {name: weight.value * 0 + 7 for name, weight in before.items()}, tmp_path / "it's"
+    ).code
     exec(code, {"model": model, "tf": tf})
     assert all((variable.numpy() == 7).all() for variable in model.variables)
     assert not any((weight.value == 7).any() for weight in side.weights().values())

@@ -105,7 +105,7 @@ def test_weights():
 
 def test_export_loads_strictly(tmp_path):
     weight = normal(4, 4).T
-    code = runtime.side(tied()).export({"0.weight": weight}, tmp_path / "it's.safetensors")
+    code = runtime.side(tied()).export({"0.weight": weight}, tmp_path / "it's.safetensors").code
     exec(code, {"model": (model := tied())})
     np.testing.assert_array_equal(model[2].weight.detach(), weight)
 

@@ -1,0 +1,1 @@
+"""The files that xcheck writes on request, and what they may replace."""
