@@ -17,11 +17,11 @@ class Bench:
     def load(self, text=None):
         return load_case(str(self.write("case.yaml", text) if text else self.folder / "case.yaml"))
 
-    def try_record(self, text=None, update=False):
-        return jobs.record(self.load(text), self.pool, self.baselines, update=update)
+    def try_record(self, text=None, **options):
+        return jobs.record(self.load(text), self.pool, self.baselines, **{"update": False, **options})
 
-    def record(self, text=None, update=False):
-        report = self.try_record(text, update)
+    def record(self, text=None, **options):
+        report = self.try_record(text, **options)
         assert report.error is None, report.error
         return report
 

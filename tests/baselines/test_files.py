@@ -83,7 +83,7 @@ def test_damage_is_named(recorded, which, damage, words):
     file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
     report = recorded.verify()
     assert report.exit_status == 2 and words in report.error.replace(str(recorded.folder), "")
-    recorded.record(update=True)
+    recorded.record(update=True, force=words == "no baseline")
     assert recorded.verify().verdict == "equivalent"
 
 
