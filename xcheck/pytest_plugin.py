@@ -98,8 +98,10 @@ def xcheck_baseline(request: pytest.FixtureRequest) -> Callable[..., "Report"]:
     from hashlib import sha256
 
     from xcheck.baselines.objects import check_object
+    from xcheck.case.data import Source
     from xcheck.errors import XcheckError
 
+    source = Source(request.config.rootpath, request.path, name=request.node.name)
     config, used = request.config, list[str]()
     module, _, test = request.node.nodeid.partition("::")
     folder = _baselines(config) / Path(module or request.path.name).with_suffix("")
@@ -114,7 +116,13 @@ def xcheck_baseline(request: pytest.FixtureRequest) -> Callable[..., "Report"]:
         try:
             update = config.getoption("xcheck_update")
             report = check_object(
-                folder / f"{stem}.json", config.rootpath, model, *inputs, update=update, **options
+                folder / f"{stem}.json",
+                config.rootpath,
+                model,
+                *inputs,
+                update=update,
+                source=source,
+                **options,
             )
         except XcheckError as error:
             raise _failure(str(error)) from None

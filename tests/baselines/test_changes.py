@@ -282,7 +282,7 @@ def test_a_functions_drawn_constants_are_stored_and_its_tables_stay_under_test(b
     bench.record(ALONE)
     bench.edit("model.py", "default_rng(0)", "default_rng(1)")
     report = bench.verify()
-    assert report.verdict == "equivalent" and "drawn anew" in report.warnings[0]
+    assert report.verdict == "equivalent" and "new random draws" in report.notes[-1]
     bench.write("model.py", CLOSURE.replace("/ 3", "/ 7"))
     assert bench.verify().verdict == "diverged"
     bench.edit("model.py", "default_rng(0)", "default_rng(1)")

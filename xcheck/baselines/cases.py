@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from xcheck.baselines import files, identity
+from xcheck.baselines.changes import Maker, with_repeats
+from xcheck.baselines.checkpoints import named_in
 from xcheck.baselines.comparing import (
     BASELINE,
     Origin,
@@ -96,7 +98,10 @@ def report_on(
 def _record_models(case: Case, pool: Pool) -> tuple[dict[str, Recording | Raised], list[str]]:
     def reference() -> tuple[Recording, Given]:
         opened, given = open_reference(case, pool)
-        return record_model("reference", opened, given, varies=case.weights == "copy", is_remote=True), given
+        recording = record_model("reference", opened, given, varies=case.weights == "copy", is_remote=True)
+        if _origin(case.reference) == "code":
+            recording = with_repeats(_maker(case, "reference", recording, pool), opened.side)
+        return recording, given
 
     def port() -> Opened | str | None:
         return (why_absent(case.port, pool) or open_side("the port", case.port, pool)) if case.port else None
@@ -106,6 +111,8 @@ def _record_models(case: Case, pool: Pool) -> tuple[dict[str, Recording | Raised
     found: dict[str, Recording | Raised] = {"reference": recording}
     if isinstance(opened, Opened):
         found["port"] = attempt(partial(record_port, opened, recording, given.course))
+        if isinstance(ours := found["port"], Recording) and _origin(case.port) == "code":
+            found["port"] = with_repeats(_maker(case, "port", ours, pool), opened.side)
     return found, [f"the port is not recorded: {_first_line(opened)}"] if isinstance(opened, str) else []
 
 
@@ -129,35 +136,29 @@ def _verify_models(
         said = general.doubts if is_broken else general.not_compared
         said.append(f"today's port: {_first_line(absences[1])}")
 
-    def open_the_reference() -> Opened | None:
-        if absences[0]:
-            return None
-        return (
-            open_side("the reference", case.reference, pool)
-            if case.reference
-            else open_reference(case, pool)[0]
-        )
-
-    reference, opened = both(
-        open_the_reference,
+    theirs, opened = both(
+        lambda: None if absences[0] else open_reference(case, pool),
         lambda: open_side("the port", port, pool) if port and not absences[1] else None,
         at_once=True,
     )
+    reference, given = theirs or (None, None)
     is_known = is_same_port and reference is not None
     origin = _origin(port)
     if reference and is_known and origin == "code" and case.weights == "keep" and "port" in baseline.sides:
-        origin = "fixed" if converts_as_before(reference, stored, baseline.sides["port"]) else "converter"
+        origin = "fixed" if converts_as_before(reference, stored, baseline.sides["port"]) else "code"
 
     def verify_reference() -> Verified | None:
         if reference is None:
             return None
-        return verify_side("reference", stored, reference, _origin(case.reference), is_remote=True)
+        maker = _maker(case, "reference", stored, pool)
+        return verify_side("reference", maker, reference, _origin(case.reference), given, is_remote=True)
 
     def verify_the_port() -> Verified | None:
         if opened is None:
             return None
         if is_known and "port" in baseline.sides:
-            return verify_side("port", baseline.sides["port"], opened, origin, is_remote=True)
+            maker = _maker(case, "port", baseline.sides["port"], pool)
+            return verify_side("port", maker, opened, origin, is_remote=True)
         if is_known and "port" in baseline.raising:
             again = attempt(partial(record_port, opened, stored, None))
             if isinstance(again, Raised) and kind_of(again) == baseline.raising["port"]:
@@ -171,6 +172,15 @@ def _verify_models(
         return verify_port(stored, opened, copy=case.weights == "copy", pinned=case.weight_map)
 
     return list(filter(None, both(verify_reference, verify_the_port, at_once=True)))
+
+
+def _maker(case: Case, side: str, recording: Recording, pool: Pool) -> Maker:
+    if side == "port" and (port := case.port):
+        return Maker(
+            recording, lambda: (open_side("the port", port, pool), None), partial(named_in, port.model)
+        )
+    sources = case.reference.model if case.reference else None, case.inputs, case.targets
+    return Maker(recording, partial(open_reference, case, pool), partial(named_in, *sources))
 
 
 def _why_no_reference(case: Case, stored: Recording, pool: Pool) -> str | None:

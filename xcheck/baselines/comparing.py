@@ -1,34 +1,35 @@
 """A recording against a live model, by the engine, and the result in a baseline's terms."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from xcheck.baselines import changes
+from xcheck.baselines.changes import Maker
 from xcheck.baselines.data import Recording, draws_of
 from xcheck.baselines.restored import Restored, draws_alike, namesakes
 from xcheck.baselines.stored import Stored
 from xcheck.engine.edges import Images
-from xcheck.engine.measure import FAINT, relative
 from xcheck.engine.models import Comparison, Options
 from xcheck.engine.pair import Pair
 from xcheck.engine.runs import Run
-from xcheck.engine.tally import Tally, listed
+from xcheck.engine.tally import Tally
 from xcheck.report.data import Finding
 from xcheck.report.profile import Profile
-from xcheck.sides import Opened
-from xcheck.tape.data import Array
+from xcheck.sides import Given, Opened
+from xcheck.tape.data import Array, Tape
 from xcheck.tape.precision import Precision
 from xcheck.tape.protocol import About
 from xcheck.weights.elements import Strided
 from xcheck.weights.mapping import Move, Piece, WeightMap
 from xcheck.weights.pairing import same_elements
 
-Origin: TypeAlias = Literal["code", "converter", "fixed", "spec"]
-"""Where a side's own weights come from. Fixed ones, as a file's, must stay; a converter's may be seeded."""
+Origin: TypeAlias = Literal["code", "fixed", "spec"]
+"""Where a side's own weights come from. Fixed ones, as a file's, cannot have been drawn."""
 
 BASELINE = "baseline"
 _OF_PORTS = re.compile("left in training mode|it draws random numbers")
@@ -44,31 +45,39 @@ class Verified:
 
 
 def verify_side(
-    name: str, recording: Recording, opened: Opened, origin: Origin, *, is_remote: bool
+    name: str, maker: Maker, opened: Opened, origin: Origin, given: Given | None = None, *, is_remote: bool
 ) -> Verified:
-    """A side against its own recording. Weights that come from no seed are under test."""
+    """A side against its own recording. `given` has today's inputs, unless they come from the baseline."""
+    recording, own = maker.recording, Tally()
     if recording.widened:
         opened.side.use(Precision("float32"))
     names = namesakes(opened.side, recording)
-    is_kept = origin == "fixed" or (origin == "converter" and _shares_any(opened, recording, names or {}))
-    is_restored = names is not None and not is_kept
+    is_restored = names is not None and origin != "fixed"
     weights = {ours: recording.weights[old].value for ours, old in (names or {}).items() if is_restored}
-    side: Any = Restored(opened.side, recording, weights)
+    constants: Callable[[Tape], dict[int, Array]] = (
+        (lambda _: {}) if origin == "fixed" else partial(changes.drawn_constants, maker, tally=own)
+    )
+    side: Any = Restored(opened.side, recording, weights, constants)
     # The inputs were stored as this side takes them, so they are never transposed.
-    options = Options(not is_kept and not is_restored, {}, ("channels_last",) * 2, is_remote)
+    options = Options(origin != "fixed" and names is None, names or {}, ("channels_last",) * 2, is_remote)
     stored = Stored(recording, is_pinned=_draws_alike(opened, recording, weights))
     comparison = Comparison((stored, side), recording.inputs, options, _values(recording))
     tally, pair = comparison.run(), comparison.pair
-    if is_restored and origin != "spec" and not recording.varied:
-        _check_own_weights(opened, recording, names or {}, pair, tally)
-    if side.has_other_constants:
-        tally.warnings.append("the model's constants look drawn anew, so the stored ones were used")
+    plain = _by_name(pair, names) if names and is_restored else pair
+    if origin == "code":
+        changes.check_weights(maker, opened.side, plain, own)
+    if given and origin != "spec":
+        changes.check_arguments(maker, given, own)
+    changes.check_outputs(pair, comparison.outputs, own)
     _trim(tally, recording, origin)
     if recording.widened or opened.precision:
         tally.not_compared.append("the rounding of other precisions than float32, which no baseline holds")
-    plain = _by_name(pair, names) if names and is_restored else pair
     tallies = _with_steps(tally, plain, recording, opened, Images())
     tallies = [_reworded(each, {"reference": BASELINE, "port": name}) for each in tallies]
+    own.findings = [(replace(finding, side=name), None) for finding, _ in own.findings]
+    tallies[0].findings[:0] = own.findings
+    tallies[0].doubts += own.doubts
+    tallies[0].notes += own.notes
     tallies[0].notes[:0] = _differences(name, recording, pair.port.about, opened)
     return Verified(name, opened.label, tallies, (pair.reference, pair.port))
 
@@ -80,11 +89,12 @@ def converts_as_before(reference: Opened, theirs: Recording, ours: Recording) ->
     """
     sources = [w.value for w in theirs.weights.values() if w.parameter and w.value.size > 1]
     was_converted = any(same_elements(w.value, x) for w in ours.weights.values() for x in sources)
-    return was_converted and _shares_any(reference, theirs, namesakes(reference.side, theirs) or {})
+    return was_converted and _shares_any(reference, theirs)
 
 
-def _shares_any(opened: Opened, recording: Recording, names: Mapping[str, str]) -> bool:
+def _shares_any(opened: Opened, recording: Recording) -> bool:
     """Whether a weight of varied values is as it was stored. Another seed would have changed them all."""
+    names = namesakes(opened.side, recording) or {}
     own = opened.side.weights()
     pairs = (
         (own[name].value, recording.weights[old].value) for name, old in names.items() if own[name].parameter
@@ -99,24 +109,6 @@ def _trim(tally: Tally, recording: Recording, origin: Origin) -> None:
     if not recording.about.gradients:
         tally.not_compared = [words for words in tally.not_compared if "gradients" not in words]
         tally.not_compared.append(f"gradients, which {recording.about.framework} cannot take")
-
-
-def _check_own_weights(
-    opened: Opened, recording: Recording, names: Mapping[str, str], pair: Pair, tally: Tally
-) -> None:
-    """The stored values took their place, which would hide a change in how they are made."""
-    own = opened.side.weights()
-    other = [
-        n for n, old in names.items() if not relative(recording.weights[old].value, own[n].value) <= FAINT
-    ]
-    statistics = {use.name for use in pair.uses[1].others if use.role.name in ("mean", "variance")}
-    used = set(pair.port.graph.weights_of(pair.port.graph.live)) - statistics
-    if tables := [name for name in other if name in used and not own[name].parameter]:
-        tally.warnings.append(
-            f"the stored values of {listed(tables)} were used, and the model now makes others"
-        )
-    if learned := [name for name in other if name not in tables]:
-        tally.notes.append(f"the stored weights were used; the model's own differ in {listed(learned)}")
 
 
 def _with_steps(

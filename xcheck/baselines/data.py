@@ -86,6 +86,10 @@ class Recording:
     widened: bool = False
     """The model ships in 16 bits, and was run in float32."""
     trained: Trained | None = None
+    unvaried: Mapping[str, Array] = field(default_factory=dict)
+    """The model's own values of the weights that were varied."""
+    repeated: tuple[str, ...] = ()
+    """The weights that a second build gave again: seeded, loaded or computed."""
 
 
 @dataclass(frozen=True)

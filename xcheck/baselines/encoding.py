@@ -58,6 +58,8 @@ class Writer:
             "inputs": self._plain(recording.inputs),
             "weights": {name: self._plain(weight) for name, weight in recording.weights.items()},
             "untouched": self._plain(recording.untouched),
+            "unvaried": self._plain(recording.unvaried),
+            "repeated": recording.repeated,
             "tape": kept,
             "training": recording.trained and self._trained(recording.trained, recording.weights),
         }
@@ -213,6 +215,8 @@ class Reader:
             written["varied"],
             written["widened"],
             written["training"] and self._trained(written["training"], values, list(written["weights"])),
+            self._plain(written.get("unvaried", {})),
+            tuple(written.get("repeated", ())),
         )
 
     def _trained(self, written: Mapping[str, Any], values: Mapping[str, Array], names: list[str]) -> Trained:

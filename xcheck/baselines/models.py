@@ -37,6 +37,8 @@ def record_model(name: str, opened: Opened, given: Given, *, varies: bool, is_re
         varied = perturbed(Pairing(Uses(run), Uses(run), Rules({}, by_value=True), {}))
         run = run.with_weights(varied) if varied else run
     recording = replace(recording_of(run, opened), varied=run.given is not given.weights, widened=bool(wide))
+    if recording.varied:
+        recording = replace(recording, unvaried={name: run.own[name].value for name in run.given})
     return _with_log(recording, run, opened, given.course)
 
 

@@ -2,14 +2,18 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from xcheck.baselines import files, identity
 from xcheck.baselines.cases import report_on
+from xcheck.baselines.changes import Maker
+from xcheck.baselines.checkpoints import named_in
 from xcheck.baselines.comparing import Origin, verify_side
 from xcheck.baselines.data import Baseline
 from xcheck.baselines.models import record_model
+from xcheck.case.data import Source
 from xcheck.engine.tally import Tally, listed
 from xcheck.errors import XcheckError
 from xcheck.outputs import kinds
@@ -34,14 +38,19 @@ def check_object(
     targets: Any = None,
     steps: int = STEPS,
     update: bool = False,
+    source: Source | None = None,
 ) -> Report:
-    """With `update`, the model is recorded first. Source lines are stored relative to `folder`."""
+    """With `update`, the model is recorded first. Source lines are stored relative to `folder`.
+
+    `source` is the code that made the model.
+    """
     if step is None and targets is not None:
         raise XcheckError("`targets` needs `step`, the function that makes a training step")
     arguments = inputs_of(*inputs, **(kwargs or {}))
     labels = targets_of(targets)
     course = None if step is None else Course.repeating(arguments, labels, steps)
-    # The stored values are used, so the test may draw new ones every time.
+    given = Given(arguments, course=course)
+    # Only their forms, since the test may draw new values every time.
     forms = (map_inputs(given, lambda _, x: f"{x.dtype} {x.shape}") for given in (arguments, labels))
     parts = dict(
         zip(("inputs", "targets", "steps"), (*map(repr, forms), 0 if step is None else steps), strict=True)
@@ -54,9 +63,7 @@ def check_object(
     side = open_here("the model", model)
     opened = Opened(side, "the model", trainer=None if step is None else side.trainer(step))
     if update:
-        recording = record_model(
-            _SIDE, opened, Given(arguments, course=course), varies=False, is_remote=False
-        )
+        recording = record_model(_SIDE, opened, given, varies=False, is_remote=False)
         files.write(file, Baseline(digests, {_SIDE: recording}), folder, update=True)
     baseline = files.read(file, folder)
     if changed := identity.changes(baseline.case, digests):
@@ -65,5 +72,6 @@ def check_object(
             "help: undo the change, or run `pytest --xcheck-update` in the environment that you trust"
         )
     origin: Origin = "fixed" if isinstance(model, str | os.PathLike) else "code"
-    verified = verify_side(_SIDE, baseline.sides[_SIDE], opened, origin, is_remote=False)
+    maker = Maker(baseline.sides[_SIDE], files=partial(named_in, source))
+    verified = verify_side(_SIDE, maker, opened, origin, given, is_remote=False)
     return report_on("", [verified], {}, Tally(), rounding=False)

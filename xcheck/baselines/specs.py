@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from xcheck.baselines.changes import Maker
 from xcheck.baselines.comparing import BASELINE, Verified, verify_side
 from xcheck.baselines.data import Baseline, Recording
 from xcheck.baselines.models import attempt, kind_of, record_model
@@ -79,7 +80,7 @@ class _Sides:
 
     def verify(self, name: str, recording: Recording) -> Verified:
         opened, given = self._open(name)
-        verified = verify_side(name, recording, opened, "spec", is_remote=False)
+        verified = verify_side(name, Maker(recording), opened, "spec", is_remote=False)
         stored = {key: weight.value for key, weight in recording.weights.items()}
         # The formulas take the spec's weights, which another NumPy may draw otherwise.
         is_drawn = all(key in stored and np.array_equal(x, stored[key]) for key, x in given.weights.items())

@@ -66,10 +66,14 @@ def _local(module: str, folders: list[Path]) -> list[Path]:
     return [f for stem in stems for f in (Path(f"{stem}.py"), stem / "__init__.py") if f.is_file()]
 
 
+def parsed(file: Path) -> ast.Module:
+    with _parsing:
+        return ast.parse(file.read_bytes())
+
+
 def _imports(file: Path) -> Iterator[str]:
     try:
-        with _parsing:
-            tree = ast.parse(file.read_bytes())
+        tree = parsed(file)
     except (OSError, SyntaxError, ValueError):
         return  # Importing the file reports it.
     for node in ast.walk(tree):
