@@ -6,7 +6,7 @@ from pathlib import Path
 
 from xcheck.baselines import files, identity
 from xcheck.baselines.changes import Maker, with_repeats
-from xcheck.baselines.checkpoints import named_in
+from xcheck.baselines.checkpoints import files_for
 from xcheck.baselines.comparing import (
     BASELINE,
     Origin,
@@ -177,10 +177,14 @@ def _verify_models(
 def _maker(case: Case, side: str, recording: Recording, pool: Pool) -> Maker:
     if side == "port" and (port := case.port):
         return Maker(
-            recording, lambda: (open_side("the port", port, pool), None), partial(named_in, port.model)
+            recording, lambda: (open_side("the port", port, pool), None), partial(files_for, port.model)
         )
     sources = case.reference.model if case.reference else None, case.inputs, case.targets
-    return Maker(recording, partial(open_reference, case, pool), partial(named_in, *sources))
+    return Maker(
+        recording,
+        partial(open_reference, case, pool),
+        partial(files_for, *sources, but=case.port.model if case.port else None),
+    )
 
 
 def _why_no_reference(case: Case, stored: Recording, pool: Pool) -> str | None:

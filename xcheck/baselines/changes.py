@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from xcheck.baselines import noise
+from xcheck.baselines.checkpoints import Files
 from xcheck.baselines.data import Recording
 from xcheck.baselines.drawn import Difference, Values, is_same
 from xcheck.causes import weights as causes
@@ -35,11 +35,14 @@ class Maker:
     recording: Recording
     build: Callable[[], tuple[Opened, Given | None]] | None = None
     """Runs it once more, as it is written. Only what is drawn without a seed then differs."""
-    files: Callable[[], list[Path]] = list
+    files: Callable[[], Files] = Files
     """Those that it may load."""
 
     @cached_property
     def _second(self) -> tuple[Opened, Given | None] | None:
+        return self._built()
+
+    def _built(self) -> tuple[Opened, Given | None] | None:
         with suppress(XcheckError):  # Without this evidence, fewer values count as drawn.
             if self.build:
                 opened, given = self.build()
@@ -61,15 +64,23 @@ class Maker:
     def tape(self) -> Tape | None:
         return self._second[0].side.record(self.recording.inputs, {}) if self._second else None
 
-    def arguments(self) -> dict[str, Array]:
-        return _arrays(_arguments(self._second[1])) if self._second and self._second[1] else {}
+    def arguments(self, at: int) -> dict[str, Array]:
+        built = self._built() if at else self._second
+        return _arrays(_arguments(built[1])) if built and built[1] else {}
+
+    def steady(self, side: Side) -> dict[str, Array]:
+        """The side's parameters that are as they were recorded."""
+        pairs = zip(side.weights().items(), self.recording.weights.values(), strict=False)
+        return {
+            name: x.value for (name, x), old in pairs if x.parameter and np.array_equal(x.value, old.value)
+        }
 
 
 def with_repeats(maker: Maker, side: Side) -> Recording:
     """The recording, with the names of the weights that a second build gives again."""
-    own = side.weights()
-    repeated = tuple(name for name, x in maker.weights(side).items() if is_same(own[name].value, x))
-    return replace(maker.recording, repeated=repeated)
+    if not (own := side.weights()) or not (again := maker.weights(side)):
+        return maker.recording
+    return replace(maker.recording, repeated=tuple(n for n, x in again.items() if is_same(own[n].value, x)))
 
 
 def check_weights(maker: Maker, side: Side, pair: Pair, tally: Tally) -> None:
@@ -84,11 +95,19 @@ def check_weights(maker: Maker, side: Side, pair: Pair, tally: Tally) -> None:
     stored = {name: pair.map.value(name, source) for name in own if name in used and name in pair.map.targets}
     if recording.varied and not recording.unvaried:
         stored = {name: x for name, x in stored.items() if not _was_varied(x, own[name].value)}
-    today, kept = {name: own[name].value for name in stored}, set(recording.repeated)
+    today, kept = {name: own[name].value for name in stored}, set(recording.repeated or ())
     repeated = {name for name in stored if kept.intersection(pair.map.sources(name))}
     for is_learned in (True, False):
         group = {n: x for n, x in stored.items() if (own[n].parameter or n in statistics) == is_learned}
-        found = Values(group, today, lambda: maker.weights(side), maker.files, repeated).differences()
+        steady = {} if is_learned or not group else maker.steady(side)
+        found = Values(
+            group,
+            today,
+            lambda _: maker.weights(side),
+            maker.files,
+            None if recording.repeated is None else repeated,
+            steady,
+        ).differences()
         if changed := _tell(found, tally):
             name = changed[0]
             cause = causes.LAYOUT if causes.is_reordering(stored[name], today[name]) else causes.VALUE
@@ -105,7 +124,7 @@ def check_arguments(maker: Maker, given: Given, tally: Tally) -> None:
     today = _arguments(given if course else Given(given.inputs))
     arrays = _arrays(stored), _arrays(today)
     shared = {name: x for name, x in arrays[0].items() if name in arrays[1]}
-    found = Values(shared, arrays[1], maker.arguments, maker.files).differences()
+    found = Values(shared, arrays[1], maker.arguments, maker.files, is_data=True).differences()
     for name in (name for name in stored | today if name not in shared):
         then, now = (_described(each.get(name)) for each in (stored, today))
         if then != now:
@@ -126,7 +145,7 @@ def check_outputs(pair: Pair, paired: Mapping[str, str], tally: Tally) -> None:
         tally.findings.append((finding, None))
 
 
-def drawn_constants(maker: Maker, tape: Tape, tally: Tally) -> dict[int, Array]:
+def drawn_constants(maker: Maker, side: Side, tape: Tape, tally: Tally) -> dict[int, Array]:
     """The stored values of the constants that were drawn: the weights of a plain function.
 
     The others stay today's, so the comparison finds where they matter.
@@ -144,9 +163,11 @@ def drawn_constants(maker: Maker, tape: Tape, tally: Tally) -> dict[int, Array]:
     def constants(each: Tape | None) -> dict[str, Array]:
         return {name: each.values[at] for name, at in places.items()} if each and _is_alike(each, old) else {}
 
-    found = Values(
-        constants(old), constants(tape), lambda: constants(maker.tape()), maker.files
-    ).differences()
+    then, now = constants(old), constants(tape)
+    if all(is_same(x, now[name]) for name, x in then.items()):
+        return {}
+    values = Values(then, now, lambda _: constants(maker.tape()), maker.files, steady=maker.steady(side))
+    found = values.differences()
     found = {name: each for name, each in found.items() if each.kind == "drawn"}
     _tell(found, tally)
     return {places[name]: old.values[places[name]] for name in found}

@@ -1,36 +1,64 @@
 """Whether an array was loaded from a file. Checkpoints of every framework hold their numbers as they are."""
 
 import ast
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from dataclasses import dataclass
+from itertools import accumulate, islice
 from pathlib import Path
 
+from xcheck.baselines.files import is_tensors
 from xcheck.case.data import Source
 from xcheck.outputs.kinds import content_of
 from xcheck.tape.data import Array
 from xcheck.workers.signs import code_files, parsed
 
-_LARGEST = 1 << 26
-"""Bytes. Statistics tell a larger checkpoint from an initialiser, and faster."""
+_BUDGET = 1 << 28
+"""Bytes that are searched. Statistics tell a larger checkpoint from an initialiser, and faster."""
 _MOST_IN_FOLDER = 64
 _NEEDLE = 32
 
 
-def named_in(*sources: Source | None) -> list[Path]:
-    """The files of data whose name or folder is a string in this code."""
-    files = {file for source in sources if source and source.name for file in code_files(source)}
-    found: set[Path] = set()
-    for file, text in ((code, text) for code in files for text in _strings(code)):
-        for path in (folder / text for folder in (file.parent, Path.cwd())):
+@dataclass(frozen=True)
+class Files:
+    named: Sequence[Path] = ()
+    """Their name, or their folder's, is a string in the code."""
+    nearby: Sequence[Path] = ()
+    """Beside the code, or one folder down. It may open them under a name that it computes."""
+
+
+def files_for(*sources: Source | None, but: Source | None = None) -> Files:
+    """The files of data that this code may load. `but` is another side, whose file may be a copy."""
+    code = {file for source in sources if source and source.name for file in code_files(source)}
+    named: set[Path] = set()
+    for file in code:
+        for path in (folder / text for text in _strings(file) for folder in (file.parent, Path.cwd())):
             with suppress(OSError, ValueError):  # Most strings are no paths.
-                is_folder = path.is_dir() and not file.is_relative_to(path.resolve())
-                inside = islice(path.iterdir(), _MOST_IN_FOLDER) if is_folder else [path]
-                found |= {x.resolve() for x in inside if x.is_file() and 0 < x.stat().st_size <= _LARGEST}
-    return sorted(found - files)
+                if not file.is_relative_to(path := path.resolve()):
+                    named.update(_inside(path))
+    beside = (path for folder in {file.parent for file in code} for path in _inside(folder))
+    nearby = {file for path in beside for file in _inside(path)} - named - {but and but.file}
+    return Files(_affordable(named), _affordable(nearby))
 
 
-def holder_of(array: Array, files: list[Path]) -> Path | None:
+def _inside(path: Path) -> list[Path]:
+    """The first entries of a folder, or a file itself."""
+    with suppress(OSError):
+        entries = islice(path.iterdir(), _MOST_IN_FOLDER) if path.is_dir() else [path]
+        return [entry for entry in entries if not entry.name.startswith(".")]
+    return []
+
+
+def _affordable(paths: Iterable[Path]) -> list[Path]:
+    """The smallest first. A baseline holds the stored values without having been their source."""
+    files = (x for x in paths if os.path.isfile(x) and x.suffix != ".py" and not is_tensors(x))
+    sized = sorted((size, file) for file in files if (size := file.stat().st_size))
+    totals = accumulate(size for size, _ in sized)
+    return [file for (_, file), total in zip(sized, totals, strict=True) if total <= _BUDGET]
+
+
+def holder_of(array: Array, files: Sequence[Path]) -> Path | None:
     """Transposed too, as a converter may have loaded it."""
     needles = {x.flat[:_NEEDLE].tobytes() for x in (array, array.T)}
     needles = {needle for needle in needles if len(set(needle)) >= 12}  # Others may occur by chance.

@@ -55,7 +55,9 @@ def verify_side(
     is_restored = names is not None and origin != "fixed"
     weights = {ours: recording.weights[old].value for ours, old in (names or {}).items() if is_restored}
     constants: Callable[[Tape], dict[int, Array]] = (
-        (lambda _: {}) if origin == "fixed" else partial(changes.drawn_constants, maker, tally=own)
+        (lambda _: {})
+        if origin == "fixed"
+        else partial(changes.drawn_constants, maker, opened.side, tally=own)
     )
     side: Any = Restored(opened.side, recording, weights, constants)
     # The inputs were stored as this side takes them, so they are never transposed.

@@ -88,8 +88,8 @@ class Recording:
     trained: Trained | None = None
     unvaried: Mapping[str, Array] = field(default_factory=dict)
     """The model's own values of the weights that were varied."""
-    repeated: tuple[str, ...] = ()
-    """The weights that a second build gave again: seeded, loaded or computed."""
+    repeated: tuple[str, ...] | None = None
+    """The weights that a second build gave again: seeded, loaded or computed. None if there was none."""
 
 
 @dataclass(frozen=True)

@@ -216,7 +216,7 @@ class Reader:
             written["widened"],
             written["training"] and self._trained(written["training"], values, list(written["weights"])),
             self._plain(written.get("unvaried", {})),
-            tuple(written.get("repeated", ())),
+            self._plain(written.get("repeated")),
         )
 
     def _trained(self, written: Mapping[str, Any], values: Mapping[str, Array], names: list[str]) -> Trained:

@@ -80,11 +80,14 @@ def read(file: Path, folder: Path) -> Baseline:
         raise XcheckError(f"the baseline {file} is malformed: {error!r}\n{_RESTORE}") from None
 
 
+def is_tensors(file: Path) -> bool:
+    return bool(re.search(f"{_TENSORS}$", file.name))
+
+
 def files_below(folder: Path) -> Iterator[Path]:
     """Both files of each baseline."""
-    for tensors in folder.rglob("*.safetensors"):
-        if found := re.fullmatch(f"(.*){_TENSORS}", tensors.name):
-            yield from (tensors, tensors.with_name(f"{found[1]}.json"))
+    for tensors in filter(is_tensors, folder.rglob("*.safetensors")):
+        yield from (tensors, tensors.with_suffix("").with_suffix(".json"))
 
 
 def read_document(file: Path) -> dict[str, Any]:

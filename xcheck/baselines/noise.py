@@ -13,8 +13,7 @@ LIMIT = 6.0
 """A model has thousands of tensors, and none may exceed this by chance."""
 ENOUGH = 16
 """Fewer numbers say next to nothing about their distribution."""
-_SAMPLE, _ROWS = 1 << 18, 256
-_SHORT_DIGITS = 4
+_SAMPLE, _ROWS = 1 << 16, 256
 
 
 def sample(array: Array) -> Array:
@@ -34,17 +33,23 @@ def is_typed_in(x: Array) -> bool:
     """A constant, or a few short decimals such as 0.485 and 1e-5."""
     if x.size > 1 and x.min() == x.max():
         return True
-    short = (np.float32(f"{value:.{_SHORT_DIGITS}g}") == np.float32(value) for value in x.flat)
+    digits = 3 if x.size == 1 else 4  # One draw in a thousand has only 4.
+    short = (np.float32(f"{value:.{digits}g}") == np.float32(value) for value in x.flat)
     return x.size < ENOUGH and all(short)
 
 
 def correlation(first: Array, second: Array) -> float:
-    """Fisher's z of the elements at equal places; negative if they move against each other."""
+    """Of the elements at equal places; negative if they move against each other."""
     least = ENOUGH if is_discrete(first) or is_discrete(second) else 5
-    if first.size < least or not (spread := first.std() * second.std()):
+    if first.size < least or not (np.ptp(first) and np.ptp(second)):
         return 0.0
-    r = np.mean((first - first.mean()) * (second - second.mean())) / spread
-    return math.atanh(np.clip(r, -1 + 1e-9, 1 - 1e-9)) * math.sqrt(first.size - 3)
+    r = np.corrcoef(_bounded(first), _bounded(second))[0, 1]
+    return math.copysign(math.sqrt(-(first.size - 2) * math.log(max(1 - r**2, 1e-12))), r)
+
+
+def is_plain(x: Array) -> bool:
+    """Whether its elements look independent of each other."""
+    return pattern(x) < LIMIT / 2 and _clustering(x) < LIMIT / 2
 
 
 def pattern(x: Array) -> float:
@@ -60,7 +65,7 @@ def distance(first: Array, second: Array) -> float:
     count = min(first.size, second.size) / _clustering(second)
     sizes = [math.sqrt(np.mean(x**2)) for x in (first, second)]
     if count < ENOUGH:  # Only another order of magnitude shows.
-        is_clear = count >= 4 and not is_discrete(first + second) and max(sizes) > 50 * min(sizes)
+        is_clear = count >= 4 and not is_discrete(second) and max(sizes) > 50 * min(sizes)
         return math.inf if is_clear else 0.0
     ours, theirs = np.sort(first, axis=None), np.sort(second, axis=None)
     both = np.concatenate([ours, theirs])
@@ -73,6 +78,12 @@ def distance(first: Array, second: Array) -> float:
     return float(
         max(kolmogorov_smirnov, ends, _welch(ours, theirs, count), _welch(squares[0], squares[1], count))
     )
+
+
+def _bounded(x: Array) -> Array:
+    """So that two outliers that happen to meet make no correlation."""
+    centred = x.ravel() - np.median(x)
+    return np.asarray(np.tanh(centred / (2 * np.abs(centred).mean())))
 
 
 def _welch(first: Array, second: Array, count: float) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 from xcheck.baselines import files, identity
 from xcheck.baselines.cases import report_on
 from xcheck.baselines.changes import Maker
-from xcheck.baselines.checkpoints import named_in
+from xcheck.baselines.checkpoints import files_for
 from xcheck.baselines.comparing import Origin, verify_side
 from xcheck.baselines.data import Baseline
 from xcheck.baselines.models import record_model
@@ -72,6 +72,6 @@ def check_object(
             "help: undo the change, or run `pytest --xcheck-update` in the environment that you trust"
         )
     origin: Origin = "fixed" if isinstance(model, str | os.PathLike) else "code"
-    maker = Maker(baseline.sides[_SIDE], files=partial(named_in, source))
+    maker = Maker(baseline.sides[_SIDE], files=partial(files_for, source))
     verified = verify_side(_SIDE, maker, opened, origin, given, is_remote=False)
     return report_on("", [verified], {}, Tally(), rounding=False)
