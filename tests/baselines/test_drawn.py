@@ -71,6 +71,12 @@ def test_tables_are_no_draws(then, now, kind):
     assert kinds({"x": np.float32(then)}, {"x": np.float32(now)}).get("x") == kind
 
 
+def test_every_part_of_a_number_counts():
+    assert kinds({"x": np.exp(1j * RAMP)}, {"x": np.exp(-1j * RAMP)}) == {"x": "changed"}
+    assert kinds({"x": RAMP}, {"x": RAMP * (1 + 1e-8)}) == {"x": "unsure"}
+    assert kinds({"x": RAMP.astype(np.float32) / 3}, {"x": RAMP / 3}) == {}
+
+
 def test_a_stream_that_has_not_changed_explains_nothing(random):
     same, then, now, again = random.normal(size=(4, 8, 8))
     stored, today = {"same": same, "x": then}, {"same": same, "x": now}

@@ -16,8 +16,8 @@ from xcheck.baselines import noise
 from xcheck.baselines.checkpoints import Files, holder_of
 from xcheck.tape.data import Array, is_float
 
-_ROUNDING = 1e-5
-"""Of each element: another CPU or kernel may compute a table this differently."""
+_ROUNDING, _WIDE_ROUNDING = 1e-5, 1e-12
+"""Of each element, in 32 and 64 bits: another CPU or kernel may compute a table this differently."""
 _PERHAPS_ROUNDING = 1e-4
 """Of the largest element."""
 _SUSPECT = 3.5
@@ -84,7 +84,7 @@ class Values:
 
     def _alone(self, name: str) -> Difference:
         then, now = self.stored[name], self.today[name]
-        if is_float(then) != is_float(now):
+        if _family(then) != _family(now):
             return Difference("changed", f"is {now.dtype}, and was {then.dtype}")
         if then.shape != now.shape:
             is_ragged = (again := self._redrawn(name)) is not None and again.shape != now.shape
@@ -93,11 +93,11 @@ class Values:
             )
         if not np.array_equal(np.isfinite(then), np.isfinite(now)):
             return Difference("changed", "has NaN or infinity in other places")
-        then, now = (np.nan_to_num(x, posinf=0, neginf=0) for x in (then, now))
+        then, now = _finite(then), _finite(now)
         if is_float(then) and np.abs(then - now).max() <= _PERHAPS_ROUNDING * np.abs(then).max():
             return Difference("unsure", "differs by little more than rounding would explain")
         if (again := self._redrawn(name)) is not None:
-            again = np.nan_to_num(again, posinf=0, neginf=0) if again.shape == now.shape else now
+            again = _finite(again) if again.shape == self.today[name].shape else now
             return _against_two_draws(*map(noise.sample, (then, now, again)))
         others = (n for n, x in self.stored.items() if x.shape == now.shape and _is_copy(x, now))
         if other := next(others, None):
@@ -163,14 +163,15 @@ class Values:
 
 
 def is_same(then: Array, now: Array) -> bool:
-    if then.shape != now.shape or is_float(then) != is_float(now):
+    if then.shape != now.shape or _family(then) != _family(now):
         return False
     if np.array_equal(then, now):
         return True
     if then.dtype.kind not in "fc":
         return False
-    typical = float(np.median(np.abs(np.nan_to_num(noise.sample(then), posinf=0, neginf=0))))
-    return np.allclose(now, then, _ROUNDING, _ROUNDING / 10 * min(typical, 1), equal_nan=True)
+    typical = float(np.median(np.abs(_finite(noise.sample(then)))))
+    rounding = _WIDE_ROUNDING if min(np.finfo(x.dtype).bits for x in (then, now)) == 64 else _ROUNDING
+    return np.allclose(now, then, rounding, rounding / 10 * min(typical, 1), equal_nan=True)
 
 
 def _against_one_draw(stored: Array, today: Array) -> Difference:
@@ -243,6 +244,15 @@ def _is_noise(array: Array) -> bool:
     x = noise.sample(array)
     is_varied = np.isfinite(x).all() and len(np.unique(x)) > x.size / 2 and not noise.is_discrete(x)
     return bool(is_varied and not noise.is_typed_in(x) and noise.pattern(x) < noise.LIMIT / 2)
+
+
+def _family(array: Array) -> str:
+    """Whole numbers of any width are one."""
+    return "i" if array.dtype.kind in "biu" else array.dtype.kind
+
+
+def _finite(array: Array) -> Array:
+    return np.asarray(np.nan_to_num(noise.parts_of(array), posinf=0, neginf=0))
 
 
 def _is_few_labels(array: Array) -> bool:

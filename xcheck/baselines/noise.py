@@ -18,10 +18,15 @@ _SAMPLE, _ROWS = 1 << 16, 256
 
 def sample(array: Array) -> Array:
     """A float64 matrix of limited size, with rows from the whole first axis. Arrays of one shape align."""
-    squeezed = array.squeeze()
+    squeezed = parts_of(array).squeeze()
     matrix = squeezed.reshape(len(squeezed) if squeezed.ndim > 1 else 1, -1)
     rows = matrix[:: math.ceil(len(matrix) / _ROWS)]
-    return np.asarray(rows[:, : _SAMPLE // len(rows)].real, float)
+    return np.asarray(rows[:, : _SAMPLE // len(rows)], float)
+
+
+def parts_of(array: Array) -> Array:
+    """A complex number is two real ones."""
+    return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
 
 
 def is_discrete(x: Array) -> bool:
