@@ -71,6 +71,13 @@ def test_tables_are_no_draws(then, now, kind):
     assert kinds({"x": np.float32(then)}, {"x": np.float32(now)}).get("x") == kind
 
 
+def test_small_draws(random):
+    for then, now in random.normal(size=(20, 2, 8, 8)):
+        assert kinds({"x": then}, {"x": now / 10}) == {"x": "changed"}
+        assert kinds({"x": then[0]}, {"x": now[0]}) == {"x": "unsure"}
+        assert kinds({"x": then[0]}, {"x": now[0]}, is_stream_new=True) == {"x": "drawn"}
+
+
 def test_every_part_of_a_number_counts():
     assert kinds({"x": np.exp(1j * RAMP)}, {"x": np.exp(-1j * RAMP)}) == {"x": "changed"}
     assert kinds({"x": RAMP}, {"x": RAMP * (1 + 1e-8)}) == {"x": "unsure"}

@@ -37,6 +37,8 @@ class Maker:
     """Runs it once more, as it is written. Only what is drawn without a seed then differs."""
     files: Callable[[], Files] = Files
     """Those that it may load."""
+    is_stream_new: bool = False
+    """Its seed now draws other parameters, so it may well draw other buffers and inputs."""
 
     @cached_property
     def _second(self) -> tuple[Opened, Given | None] | None:
@@ -96,18 +98,23 @@ def check_weights(maker: Maker, side: Side, pair: Pair, tally: Tally) -> None:
     if recording.varied and not recording.unvaried:
         stored = {name: x for name, x in stored.items() if not _was_varied(x, own[name].value)}
     today, kept = {name: own[name].value for name in stored}, set(recording.repeated or ())
-    repeated = {name for name in stored if kept.intersection(pair.map.sources(name))}
+    repeated = (
+        None if recording.repeated is None else {n for n in stored if kept.intersection(pair.map.sources(n))}
+    )
     for is_learned in (True, False):
         group = {n: x for n, x in stored.items() if (own[n].parameter or n in statistics) == is_learned}
         steady = {} if is_learned or not group else maker.steady(side)
-        found = Values(
+        values = Values(
             group,
             today,
             lambda _: maker.weights(side),
             maker.files,
-            None if recording.repeated is None else repeated,
+            repeated,
             steady,
-        ).differences()
+            is_stream_new=maker.is_stream_new,
+        )
+        found = values.differences()
+        maker.is_stream_new |= values.shows_new_stream(found)
         if changed := _tell(found, tally):
             name = changed[0]
             cause = causes.LAYOUT if causes.is_reordering(stored[name], today[name]) else causes.VALUE
@@ -124,7 +131,9 @@ def check_arguments(maker: Maker, given: Given, tally: Tally) -> None:
     today = _arguments(given if course else Given(given.inputs))
     arrays = _arrays(stored), _arrays(today)
     shared = {name: x for name, x in arrays[0].items() if name in arrays[1]}
-    found = Values(shared, arrays[1], maker.arguments, maker.files, is_data=True).differences()
+    found = Values(
+        shared, arrays[1], maker.arguments, maker.files, is_data=True, is_stream_new=maker.is_stream_new
+    ).differences()
     for name in (name for name in stored | today if name not in shared):
         then, now = (_described(each.get(name)) for each in (stored, today))
         if then != now:

@@ -60,8 +60,9 @@ def verify_side(
         else partial(changes.drawn_constants, maker, opened.side, tally=own)
     )
     side: Any = Restored(opened.side, recording, weights, constants)
+    pins = names if names and is_restored else {}
     # The inputs were stored as this side takes them, so they are never transposed.
-    options = Options(origin != "fixed" and names is None, names or {}, ("channels_last",) * 2, is_remote)
+    options = Options(origin != "fixed" and names is None, pins, ("channels_last",) * 2, is_remote)
     stored = Stored(recording, is_pinned=_draws_alike(opened, recording, weights))
     comparison = Comparison((stored, side), recording.inputs, options, _values(recording))
     tally, pair = comparison.run(), comparison.pair

@@ -60,6 +60,8 @@ class Values:
     """Other values of the same model that have not changed."""
     is_data: bool = False
     """Inputs and targets, which are drawn in more ways than weights are."""
+    is_stream_new: bool = False
+    """Other values of the same code have shown that its seed now draws other numbers."""
 
     def differences(self) -> dict[str, Difference]:
         names = [name for name, then in self.stored.items() if not is_same(then, self.today[name])]
@@ -70,6 +72,11 @@ class Values:
         if self.is_data and _DRAWN in found.values():
             found |= {name: replace(x, kind="unsure") for name, x in found.items() if x.by_pattern}
         return found
+
+    def shows_new_stream(self, found: Mapping[str, Difference]) -> bool:
+        """Whether some of these `differences` are new draws that a second build repeats."""
+        drawn = [name for name, each in found.items() if each is _DRAWN]
+        return any(name in self._build(0) and self._redrawn(name) is None for name in drawn)
 
     def _redrawn(self, name: str) -> Array | None:
         """Its value in another build, if that differs: it is then drawn without a seed."""
@@ -128,7 +135,7 @@ class Values:
         kept = {name: x for name, x in same.items() if seeded and _is_noise(x)}
         if kept and not any(holder_of(x, self._files.named) for x in islice(kept.values(), _SEARCHED)):
             return found | {name: self._beside(name, kept) for name in seeded}
-        if sum(map(self._size, seeded)) < noise.ENOUGH:
+        if not self.is_stream_new and sum(map(self._size, seeded)) < noise.ENOUGH:
             found |= dict.fromkeys(
                 seeded, Difference("unsure", "differs, and is too small to tell a draw by")
             )

@@ -54,7 +54,7 @@ def correlation(first: Array, second: Array) -> float:
 
 def is_plain(x: Array) -> bool:
     """Whether its elements look independent of each other."""
-    return pattern(x) < LIMIT / 2 and _clustering(x) < LIMIT / 2
+    return pattern(x) < LIMIT / 2 and _clustering(x) < 2
 
 
 def pattern(x: Array) -> float:
@@ -66,7 +66,7 @@ def pattern(x: Array) -> float:
 
 
 def distance(first: Array, second: Array) -> float:
-    """The largest of four two-sample tests. `second` shows how the elements depend on each other."""
+    """The largest of five two-sample tests. `second` shows how the elements depend on each other."""
     count = min(first.size, second.size) / _clustering(second)
     sizes = [math.sqrt(np.mean(x**2)) for x in (first, second)]
     if count < ENOUGH:  # Only another order of magnitude shows.
@@ -80,9 +80,17 @@ def distance(first: Array, second: Array) -> float:
     beyond = max(np.mean(np.abs(x) > np.abs(y).max()) for x, y in ((ours, theirs), (theirs, ours)))
     ends = math.sqrt(2 * math.log(2) * beyond * count)
     squares = [(x - both.mean()) ** 2 for x in (ours, theirs)]
-    return float(
-        max(kolmogorov_smirnov, ends, _welch(ours, theirs, count), _welch(squares[0], squares[1], count))
-    )
+    moments = _welch(ours, theirs, count), _welch(squares[0], squares[1], count)
+    return float(max(kolmogorov_smirnov, ends, *moments, _widths(ours, theirs, count)))
+
+
+def _widths(first: Array, second: Array, count: float) -> float:
+    """The ratio of the mean absolute deviations. Unlike the other scores, it grows without bound."""
+    deviations = [np.abs(x - np.median(x)) for x in (first, second)]
+    if not all(map(np.any, deviations)):
+        return 0.0
+    variance = sum(max(x.var() / x.mean() ** 2, 1.0) for x in deviations) / count
+    return abs(math.log(deviations[0].mean() / deviations[1].mean())) / math.sqrt(variance)
 
 
 def _bounded(x: Array) -> Array:
@@ -101,4 +109,9 @@ def _welch(first: Array, second: Array, count: float) -> float:
 def _clustering(x: Array) -> float:
     """How many elements count as one, since a row or a column was drawn together, as a padded sequence is."""
     parts = (part for part in (x, (x - x.mean()) ** 2) if part.var() and min(x.shape) > 1)
-    return max([1.0, *(p.mean(axis).var() * p.shape[axis] / p.var() for p in parts for axis in (0, 1))])
+    ratios = (
+        part.mean(axis).var() * part.shape[axis] / part.var() / (1 + 2 / math.sqrt(part.shape[1 - axis]))
+        for part in parts
+        for axis in (0, 1)
+    )  # The last divisor takes off what chance gives among few rows.
+    return max([1.0, *ratios])

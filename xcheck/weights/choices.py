@@ -1,7 +1,8 @@
 """What steers a pairing where shapes do not settle it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache, cached_property
 
 from xcheck.weights import names
 from xcheck.weights.uses import Use
@@ -27,12 +28,17 @@ class Rules:
     """The port has loaded the reference's weights itself, so equal values belong together."""
 
     def pins(self, name: str) -> list[str]:
-        return [source for target, source in self.pinned.items() if names.is_within(name, target)]
+        return self._pins(name)
 
     def allows(self, ours: str, theirs: str) -> bool:
         if sources := self.pins(ours):
             return any(names.is_within(theirs, source) for source in sources)
         return not any(names.is_within(theirs, source) for source in self.pinned.values())
+
+    @cached_property
+    def _pins(self) -> Callable[[str], list[str]]:
+        """Cached, since a baseline pins every weight, and each is asked about for every candidate."""
+        return cache(lambda name: [x for target, x in self.pinned.items() if names.is_within(name, target)])
 
 
 class Chooser:
