@@ -1,7 +1,6 @@
 """Whether an array was loaded from a file. Checkpoints of every framework hold their numbers as they are."""
 
 import ast
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -52,8 +51,11 @@ def _inside(path: Path) -> list[Path]:
 
 def _affordable(paths: Iterable[Path]) -> list[Path]:
     """The smallest first. A baseline holds the stored values without having been their source."""
-    files = (x for x in paths if os.path.isfile(x) and x.suffix != ".py" and not is_tensors(x))
-    sized = sorted((size, file) for file in files if (size := file.stat().st_size))
+    sized = []
+    for file in (x for x in paths if x.suffix != ".py" and not is_tensors(x)):
+        with suppress(OSError):
+            sized += [(size, file)] if file.is_file() and (size := file.stat().st_size) else []
+    sized.sort()
     totals = accumulate(size for size, _ in sized)
     return [file for (_, file), total in zip(sized, totals, strict=True) if total <= _BUDGET]
 

@@ -69,7 +69,7 @@ class Values:
         if drawn := [name for name in names if found[name] is _DRAWN]:
             same = {name: x for name, x in self.stored.items() if name not in found}
             found |= self._together(drawn, {**same, **self.steady})
-        if self.is_data and _DRAWN in found.values():
+        if self.is_data and (self.is_stream_new or _DRAWN in found.values()):
             found |= {name: replace(x, kind="unsure") for name, x in found.items() if x.by_pattern}
         return found
 
@@ -189,7 +189,8 @@ def _against_one_draw(stored: Array, today: Array) -> Difference:
         if noise.is_typed_in(then) or noise.is_typed_in(now):
             return _changed("is", then, now)
     if noise.distance(then, now) > noise.LIMIT:
-        return _changed("has another distribution:", then, now)
+        found = _changed("has another distribution:", then, now)
+        return replace(found, by_pattern=not (noise.is_plain(then) or noise.is_plain(now)))
     if abs(noise.correlation(then, now)) > noise.LIMIT or max(map(noise.pattern, (then, now))) > noise.LIMIT:
         where = f"{np.count_nonzero(stored != today):,} of {today.size:,} places"
         gap = np.abs(stored.astype(float) - today).max()

@@ -71,7 +71,7 @@ def verify(
     force: bool,
     timeout: float,
 ) -> None:
-    """Run each case on its baseline's inputs and weights, and report what has changed."""
+    """Compare each case with its baseline, and report what has changed."""
     from xcheck.baselines.jobs import verify
 
     def reads() -> list[Path]:
