@@ -342,3 +342,27 @@ def test_a_recorded_port_whose_framework_no_longer_starts(bench, monkeypatch):
     assert (report := bench.verify()).verdict == "inconclusive" and why in report.doubts[0]
     monkeypatch.setattr(cases, "is_installed", lambda _: False)
     assert (report := bench.verify()).verdict == "equivalent" and why in report.not_compared[-1]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "probe"),
+    [
+        ("h = h + Squash", "h = h.clamp(max=500) + Squash", "larger inputs"),
+        ("self.first(x)))", "self.first(x).clamp(-40, 40)))", "large inputs"),
+    ],
+)
+def test_a_baseline_has_probes(bench, old, new, probe):
+    bench.write("model.py", TORCH)
+    bench.record(ALONE)
+    bench.edit("model.py", old, new)
+    assert [finding.probe for finding in bench.verify().findings] == [probe]
+
+
+@pytest.mark.parametrize("is_added", [True, False])
+def test_a_hook_that_comes_or_goes(bench, is_added):
+    hooked = TORCH.replace("self.act = ", "self.first.bias.register_hook(torch.neg); self.act = ")
+    bench.write("model.py", TORCH if is_added else hooked)
+    bench.record(ALONE)
+    assert bench.verify().verdict == "equivalent"
+    bench.write("model.py", hooked if is_added else TORCH)
+    assert [(finding.phase, finding.tensor) for finding in bench.verify().findings] == [("gradient", "first")]

@@ -44,7 +44,7 @@ def tensors_of(bench):
 
 def test_it_is_small_repeatable_and_free_of_paths(recorded):
     before = recorded.contents()
-    assert len(before) == 2 and sum(map(len, before.values())) < 5000
+    assert len(before) == 2 and sum(map(len, before.values())) < 8000
     assert not any(str(recorded.folder.parent).encode() in content for content in before.values())
     recorded.record(update=True)
     assert recorded.contents() == before
@@ -70,7 +70,7 @@ def flipped(content):
         ("json", lambda x: b"", "truncated"),
         ("json", lambda x: x.replace(b'"cpu"', b'"gpu"'), "edited"),
         ("json", lambda x: x.replace(b'"cpu"', b"cpu"), "edited"),
-        ("json", lambda x: x.replace(b'"format": 1', b'"format": 2'), "newer format 2"),
+        ("json", lambda x: x.replace(b'"format": 2', b'"format": 3'), "newer format 3"),
         ("json", lambda x: b"[]", "no baseline"),
         ("json", None, "missing"),
         ("tensors", lambda x: x[:-8], "truncated"),

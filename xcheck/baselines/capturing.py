@@ -10,6 +10,7 @@ from xcheck.baselines.data import PROBE_ROW, Kept, Measured, Recording, activati
 from xcheck.baselines.moves import moves_of
 from xcheck.engine import edges
 from xcheck.engine.alignment import Alignment
+from xcheck.engine.backward import own_cotangent, own_gradients
 from xcheck.engine.graph import Graph
 from xcheck.engine.layout import Layout
 from xcheck.engine.links import MATCH, Link
@@ -41,7 +42,20 @@ def recording_of(run: Run, opened: Opened) -> Recording:
     kept = replace(keep(run), optimised=optimised_trail(run, wrong[0]) if wrong else {})
     weights = {name: replace(weight, value=run.weight(name)) for name, weight in run.own.items()}
     versions = opened.side.versions(run.about.framework)
-    return Recording(opened.label, run.about, versions, opened.layout, run.inputs, weights, kept, untouched)
+    parts = opened.label, run.about, versions, opened.layout, run.inputs, weights, kept, untouched
+    return Recording(*parts, backward=_backward(run))
+
+
+def _backward(run: Run) -> dict[int, Array]:
+    graph = run.graph
+    inputs = [tensor for tensor in graph.tape.inputs.values() if tensor in graph.signals]
+    weights = list(filter(run.learns, graph.weights_of(graph.live)))
+    ends = [tensor for tensor in graph.ends if is_inexact(graph.values[tensor])]
+    if not (run.about.gradients and run.has_own_call and ends and (inputs or weights)):
+        return {}
+    found = own_gradients(run, ((t, own_cotangent([run], t, is_stored=True)) for t in ends), inputs, weights)
+    wrt = *inputs, *(graph.tape.weights[name] for name in weights)
+    return dict(zip(wrt, map(sketch, found.values if found else ()), strict=False))
 
 
 def keep(run: Run, state: Mapping[str, int] | None = None) -> Kept:

@@ -90,6 +90,8 @@ class Recording:
     """The model's own values of the weights that were varied."""
     repeated: tuple[str, ...] | None = None
     """The weights that a second build gave again: seeded, loaded or computed. None if there was none."""
+    backward: Mapping[int, Array] = field(default_factory=dict)
+    """Sketches of what the framework's own backward pass gave for the tape's inputs and weights."""
 
 
 @dataclass(frozen=True)

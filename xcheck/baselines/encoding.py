@@ -60,6 +60,10 @@ class Writer:
             "untouched": self._plain(recording.untouched),
             "unvaried": self._plain(recording.unvaried),
             "repeated": recording.repeated,
+            "backward": {
+                "wrt": list(recording.backward),
+                "sketches": self._array(np.array([*recording.backward.values()], np.float32), "backward"),
+            },
             "tape": kept,
             "training": recording.trained and self._trained(recording.trained, recording.weights),
         }
@@ -201,7 +205,7 @@ class Reader:
         return Baseline(document["case"], sides, document["raising"])
 
     def _recording(self, written: Mapping[str, Any]) -> Recording:
-        kept = self._kept(written["tape"])
+        kept, own = self._kept(written["tape"]), written.get("backward")
         values = {name: kept.tape.values[tensor] for name, tensor in kept.tape.weights.items()}
         return Recording(
             written["label"],
@@ -217,6 +221,7 @@ class Reader:
             written["training"] and self._trained(written["training"], values, list(written["weights"])),
             self._plain(written.get("unvaried", {})),
             self._plain(written.get("repeated")),
+            dict(zip(own["wrt"], self._arrays[own["sketches"]], strict=True)) if own else {},
         )
 
     def _trained(self, written: Mapping[str, Any], values: Mapping[str, Array], names: list[str]) -> Trained:

@@ -7,7 +7,7 @@ from typing import Any
 
 from xcheck.baselines.data import Recording, draws_of, pinned
 from xcheck.tape.data import Array, Tape, Weight
-from xcheck.tape.protocol import Inputs, Side
+from xcheck.tape.protocol import Backward, Gradients, Inputs, Side
 from xcheck.tape.training import Trainer
 
 
@@ -39,6 +39,9 @@ class Restored:
         if tape := self._drawn:
             return {name: tape.values[tensor] for name, tensor in tape.outputs.items()}
         return self._side.run(inputs, {**self._weights, **weights})
+
+    def backward(self, inputs: Inputs, weights: Mapping[str, Array], asked: Backward) -> Gradients | None:
+        return None if self._drawn else self._side.backward(inputs, {**self._weights, **weights}, asked)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._side, name)

@@ -12,9 +12,9 @@ from xcheck.engine.graph import Graph
 from xcheck.engine.measure import relative
 from xcheck.engine.sketches import SUMS, spread
 from xcheck.errors import XcheckError
-from xcheck.tape.data import Array, Tape, Weight, is_float
+from xcheck.tape.data import Array, Tape, Weight, is_float, is_inexact
 from xcheck.tape.precision import Precision
-from xcheck.tape.protocol import About, Backward, Inputs, Replay, Replayed
+from xcheck.tape.protocol import About, Backward, Gradients, Inputs, Replay, Replayed
 
 _UNKNOWN = "a baseline cannot be run on other values"
 _SAME_PROBE = 1e-7
@@ -125,8 +125,14 @@ class Stored(Replaying):
         tape = self._tape
         return {name: self._recording.untouched.get(name, tape.values[t]) for name, t in tape.outputs.items()}
 
-    def backward(self, inputs: Inputs, weights: Mapping[str, Array], asked: Backward) -> None:
-        return None
+    def backward(self, inputs: Inputs, weights: Mapping[str, Array], asked: Backward) -> Gradients | None:
+        """It was taken for all the outputs at once."""
+        tape, kept = self._tape, self._recording.backward
+        wrt = [*map(tape.inputs.__getitem__, asked.inputs), *map(tape.weights.__getitem__, asked.weights)]
+        every = {tensor for tensor in tape.outputs.values() if is_inexact(tape.values[tensor])}
+        if {tape.outputs[name] for name in asked.cotangents} != every or not kept.keys() >= set(wrt):
+            return None
+        return Gradients(tuple(spread(kept[tensor], tape.values[tensor].shape) for tensor in wrt))
 
     def record(self, inputs: Inputs, weights: Mapping[str, Array]) -> Tape:
         return self._tape

@@ -4,9 +4,10 @@ A tape holds the ops. It does not hold a module's hooks or what a compiler makes
 float64 twin forgives a gradient that only float32 loses.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -16,7 +17,7 @@ from xcheck.engine.links import Link
 from xcheck.engine.measure import FAULT_SCORE, distance, norm, ratio
 from xcheck.engine.pair import Pair
 from xcheck.engine.probes import LOUD
-from xcheck.engine.runs import both
+from xcheck.engine.runs import Run, both
 from xcheck.engine.segments import Segment
 from xcheck.engine.trials import Trials, cotangent_for
 from xcheck.tape.data import Array, Failure, is_inexact
@@ -28,6 +29,7 @@ _SMALL_SHARE = 1e-3
 """A gradient that is truly zero is all rounding, so none counts as smaller than this share of the largest."""
 _JITTER = 1e-6
 
+_Kind: TypeAlias = Literal["not finite", "not the tape's", "not the twin's", "not the baseline's"]
 Named: TypeAlias = Mapping[str, Array]
 
 
@@ -35,7 +37,7 @@ Named: TypeAlias = Mapping[str, Array]
 class Departure:
     """One side's own gradient is not what the segments were judged on."""
 
-    kind: Literal["not finite", "not the tape's", "not the twin's"]
+    kind: _Kind
     side: int
     names: Sequence[str]
     """The reference's weights, or `Trials.input_names`, in the order of their use."""
@@ -80,9 +82,10 @@ class OwnBackward:
         """The own gradients agree, and a tape's are not its side's."""
         if not self._named or _apart(self._named[0], self._named[1], _ALIKE):
             return False
-        return any(_apart(self._of_tape(side), self._named[side], 100 * _ALIKE) for side in (0, 1))
+        live = (side for side, run in enumerate(self.runs) if not run.is_stored)
+        return any(_apart(self._of_tape(side), self._named[side], 100 * _ALIKE) for side in live)
 
-    def departure(self) -> Departure | None:
+    def departure(self, *, has_ties: bool) -> Departure | None:
         if not self._named or not (apart := _apart(self._named[0], self._named[1], _ALIKE)):
             return None
         lost = [{name for name in apart if not np.isfinite(named[name]).all()} for named in self._named]
@@ -93,24 +96,30 @@ class OwnBackward:
         found = (self._off_tape(side, errors, wide=False) for side in (1, 0))
         far = {name: error for name, error in errors.items() if error > FLIP_CREDIT}
         unstable = (self._off_tape(side, far, wide=True) for side in (1, 0))
-        return next(filter(None, found), None) or next(filter(None, unstable), None)
+        if departure := next(filter(None, chain(found, unstable)), None):
+            return departure
+        if not far or not self.pair.reference.is_stored or has_ties:
+            return None
+        # A baseline cannot be run again, to see what it was that changed its gradient.
+        return self._beyond_kinks(Departure("not the baseline's", 1, list(far), max(far.values())))
 
     def _off_tape(self, side: int, errors: Mapping[str, float], *, wide: bool) -> Departure | None:
-        """The part of the sides' distance that is the side's own distance from its tape.
-
-        Moving the weights a little both ways flips every kink that rounding could have flipped.
-        """
-        if not errors:
+        """The part of the sides' distance that is the side's own distance from its tape."""
+        if not errors or self.runs[side].is_stored:
             return None
-        taped = self._of_tape(side, wide=wide)
-        own = _apart(taped, self._named[side], _ALIKE)
+        own = _apart(self._of_tape(side, wide=wide), self._named[side], _ALIKE)
         if not (names := [name for name in errors if own.get(name, 0) > errors[name] / 4]):
             return None
-        moved = [_apart(taped, self._of_tape(side, sign * _JITTER, wide=wide), 0) for sign in (1, -1)]
-        noise = max(_ALIKE, *(gaps.get(name, 0) for gaps in moved for name in names))
-        if (error := max(own[name] for name in names)) <= 2 * FAULT_SCORE * noise:
-            return None
-        return Departure("not the twin's" if wide else "not the tape's", side, names, error, noise)
+        kind: _Kind = "not the twin's" if wide else "not the tape's"
+        return self._beyond_kinks(Departure(kind, side, names, max(own[name] for name in names)), wide=wide)
+
+    def _beyond_kinks(self, found: Departure, *, wide: bool = False) -> Departure | None:
+        """Moving the weights a little both ways flips every kink that rounding could have flipped."""
+        still, *moved = (self._of_tape(found.side, sign * _JITTER, wide=wide) for sign in (0, 1, -1))
+        noise = max(
+            _ALIKE, *(_apart(still, other, 0).get(name, 0) for other in moved for name in found.names)
+        )
+        return replace(found, rounding=noise) if (found.error or 0) > 2 * FAULT_SCORE * noise else None
 
     @cached_property
     def _named(self) -> list[Named]:
@@ -119,16 +128,9 @@ class OwnBackward:
         return [self.trials.named(result.values, side) for side, result in enumerate(self.results)]
 
     def _own(self, side: int) -> Gradients | None:
-        run = self.runs[side]
-        tape, tensors = run.graph.tape, [(link.reference, link.port)[side] for link in self._inputs]
-        outputs, inputs = ({t: name for name, t in named.items()} for named in (tape.outputs, tape.inputs))
-        cotangents: dict[str, Array] = {}
-        for end, cotangent in zip(self._ends(side), self._cotangents(side), strict=True):
-            cotangents[outputs[end]] = cotangents.get(outputs[end], 0) + cotangent
-        asked = Backward(
-            cotangents, tuple(map(inputs.__getitem__, tensors)), (*self.trials.shared_parameters[side],)
-        )
-        return run.side.backward(run.inputs, run.given, asked)
+        inputs = [(link.reference, link.port)[side] for link in self._inputs]
+        cotangents = zip(self._ends(side), self._cotangents(side), strict=True)
+        return own_gradients(self.runs[side], cotangents, inputs, self.trials.shared_parameters[side])
 
     def _of_tape(self, side: int, jitter: float = 0.0, *, wide: bool = False) -> Named:
         graph, draw = self.runs[side].graph, np.random.default_rng(0).uniform
@@ -145,13 +147,31 @@ class OwnBackward:
         return tuple((link.reference, link.port)[side] for link in self._outputs)
 
     def _cotangents(self, side: int) -> tuple[Array, ...]:
-        """Loud, to show a hook that clips; but a gradient that passes through 16 bits would overflow."""
-        scale = 1 if any(run.graph.tape.narrow for run in self.runs) else LOUD
-        found = []
-        for at, link in enumerate(self._outputs):
-            drawn = scale * cotangent_for(self.pair.reference.graph.values[link.reference], seed=at)
-            found.append(np.asarray(link.layout.to_port(drawn) if side else drawn))
-        return tuple(found)
+        reference = self.pair.reference
+        drawn = (
+            own_cotangent(self.runs, link.reference, is_stored=reference.is_stored) for link in self._outputs
+        )
+        pairs = zip(self._outputs, drawn, strict=True)
+        return tuple(np.asarray(link.layout.to_port(x) if side else x) for link, x in pairs)
+
+
+def own_cotangent(runs: Sequence[Run], output: int, *, is_stored: bool) -> Array:
+    """For the first run's output. It is loud, to show a hook that clips, unless 16 bits would overflow."""
+    graph, judges = runs[0].graph, runs[:1] if is_stored else runs
+    scale = 1 if any(run.graph.tape.narrow for run in judges) else LOUD
+    return scale * cotangent_for(graph.values[output], is_stored=is_stored, seed=graph.ends.index(output))
+
+
+def own_gradients(
+    run: Run, cotangents: Iterable[tuple[int, Array]], inputs: Iterable[int], weights: Iterable[str]
+) -> Gradients | None:
+    """Outputs and inputs are tensors of the run's tape."""
+    tape, summed = run.graph.tape, dict[str, Array]()
+    output_names, input_names = ({t: name for name, t in x.items()} for x in (tape.outputs, tape.inputs))
+    for tensor, cotangent in cotangents:
+        summed[output_names[tensor]] = summed.get(output_names[tensor], 0) + cotangent
+    asked = Backward(summed, tuple(input_names[tensor] for tensor in inputs), tuple(weights))
+    return run.side.backward(run.inputs, run.given, asked)
 
 
 def _apart(expected: Named, actual: Named, allowed: float) -> dict[str, float]:

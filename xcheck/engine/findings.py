@@ -15,9 +15,9 @@ from xcheck.causes.search import diagnose
 from xcheck.causes.training import dropping_otherwise
 from xcheck.engine.clearing import Clearer
 from xcheck.engine.judge import Outcome
-from xcheck.engine.measure import FAINT, ROUNDING_CREDIT
+from xcheck.engine.measure import FAINT, ROUNDING_CREDIT, norm
 from xcheck.engine.places import Place, map_of, place_of, where_in
-from xcheck.engine.probes import REAL, Witness
+from xcheck.engine.probes import LARGE, REAL, Witness
 from xcheck.engine.refining import first_astray, first_broken, refine, surroundings
 from xcheck.engine.segments import Segment
 from xcheck.engine.settling import Judged
@@ -241,8 +241,18 @@ class Failing:
         return f"finite differences agree with the gradient of {right}, and not with that of {wrong}"
 
     def _may_be_unreachable(self) -> bool:
-        """A baseline cannot run the longer segment that would tell."""
-        return self.pair.reference.is_stored and any(Clearer(self.judged).with_makers(self.segment))
+        """A baseline cannot run the longer segment that would tell. What grows with its input has no bound."""
+        if not (self.pair.reference.is_stored and any(Clearer(self.judged).with_makers(self.segment))):
+            return False
+        if self.outcome.probe.gain <= 1 and self.outcome.probe.scale != LARGE.scale:
+            return not self.outcome.probe.changes_weights
+        for maker in filter(None, map(self.judged.made_by.get, self.segment.inputs)):
+            trials = Trials(self.pair, maker)
+            asked = [trials.replays(Request(), trials.inputs(probe))[1] for probe in (REAL, LARGE)]
+            sizes = [norm(x) for result in self.pair.port.side.replay(asked) for x in result.values]
+            if len(sizes) < 2 or sizes[1] < 4 * sizes[0]:
+                return True
+        return False
 
     def _escape(self) -> str | None:
         """A value that went through Python is frozen in the tape, so replays on other inputs are wrong."""

@@ -21,6 +21,7 @@ from xcheck.tape.protocol import Replay
 _DEPARTURES = {
     "not finite": (precision.NON_FINITE, "is NaN or infinite in float32; the other side's stays finite"),
     "not the twin's": (precision.FLOAT32_RESULT, "agrees in float64, but loses its accuracy in float32"),
+    "not the baseline's": (None, "has changed, though that of each op has not: a hook may be gone"),
     "not the tape's": (None, "is not that of its ops: a hook or a compiled backward pass changes it"),
 }
 
@@ -106,7 +107,7 @@ def _check_untouched(run: Run, tally: Tally) -> None:
 def check_backward(judged: Judged, tally: Tally) -> None:
     """For a pair whose segments all agree."""
     backward = judged.backward
-    if departure := backward.departure():
+    if departure := backward.departure(has_ties=any(each.reason == "tie" for each in judged.cleared)):
         tally.findings.append((_finding(judged, departure), None))
     for side, result in enumerate(backward.results or ()):
         name, failure = backward.runs[side].name, result.failure

@@ -104,8 +104,9 @@ def _probes(
         probes += [LARGE, *(any_sign(set(segment.inputs) - chance) if chance else ())]
     gains = [gain for side in sides for gain in _gains_needed(*side)]
     for_inputs = [gain for gain, of_weights in gains if not of_weights] if segment.inputs else []
-    # `SMALL` and `LARGE` overshoot a bound that is near, and so a port that bounds another tensor.
-    rungs = [*_rungs(max(for_inputs, default=1)), *_rungs(min(for_inputs, default=1))]
+    # `SMALL` puts every value below a floor, where a floor on each and one on their mean agree again.
+    least = min([1.0, *for_inputs])
+    rungs = [*_rungs(max([1.0, *for_inputs])), *([least, math.sqrt(least)] if least < 1 else [])]
     probes += [scaled_inputs(gain) for gain in dict.fromkeys(rungs) if not 1 < gain <= LARGE.scale]
     most = max((gain for gain, of_weights in gains if of_weights and shares_weights), default=1)
     return probes + [larger_weights(gain) for gain in _rungs(most)]
@@ -138,8 +139,8 @@ def _gains_needed(graph: Graph, nodes: tuple[int, ...]) -> Iterator[tuple[float,
 
 def _rungs(gain: float) -> list[float]:
     """Powers of two. The root is for a product of two inputs, or an exponential, which would overshoot."""
-    power = max(min(round(math.log2(gain)), _MOST_POWER), -_MOST_POWER)
-    return [2.0**each for each in dict.fromkeys((int(power / 2), power)) if each]
+    power = min(round(math.log2(gain)), _MOST_POWER)
+    return [2.0**each for each in dict.fromkeys((power // 2, power)) if each]
 
 
 def _bends_weights(side: tuple[Graph, tuple[int, ...]]) -> bool:

@@ -57,8 +57,7 @@ class Run:
     def has_own_call(self) -> bool:
         """Whether the user's untouched call computes what the tape holds, so that it can be checked."""
         graph = self.graph
-        is_other = graph.random_nodes() or graph.tape.imposed or graph.tape.failure
-        return not is_other and not self.is_stored
+        return not (graph.random_nodes() or graph.tape.imposed or graph.tape.failure)
 
     def weight(self, name: str) -> Array:
         return self.given[name] if name in self.given else self.own[name].value

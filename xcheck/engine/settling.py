@@ -61,8 +61,13 @@ class Judged:
 
     def _probes(self, trials: Trials) -> list[Probe]:
         segment, graphs = trials.segment, (self.pair.reference.graph, self.pair.port.graph)
-        is_shown = segment.is_closed and all(map(is_affine, graphs, segment.nodes))
-        other = None if is_shown or not segment.inputs else self._redrawn
+        # A side that lacks an input may have frozen it in its tape.
+        is_idle = (
+            all(map(is_affine, graphs, segment.nodes))
+            if segment.is_closed
+            else any(g.tape.escapes for g in graphs)
+        )
+        other = None if is_idle or not segment.inputs else self._redrawn
         is_taken = other and all(k in other.inputs and not is_broken(other.inputs[k]) for k in segment.inputs)
         return [*probes_for(trials), *([other] if other and is_taken else [])]
 

@@ -22,8 +22,8 @@ _COTANGENT = ((_bytes(b"cotangent", 4093) + 0.5) / 64).astype(np.float32)
 _SIGNS = np.where(_bytes(b"signs", 251 * SUMS) < 0, -1.0, 1.0)
 
 
-def fixed_cotangent(shape: Shape) -> Array:
-    return np.resize(_COTANGENT, shape)
+def fixed_cotangent(shape: Shape, shift: int = 0) -> Array:
+    return np.resize(np.roll(_COTANGENT, shift), shape)
 
 
 def sketch(gradient: Array) -> Array:

@@ -193,11 +193,15 @@ class Trials:
         theirs, ours = self.shared_parameters if has_weights else ([], [])
         for name, link, gradient in zip(self.input_names(), links, gradients, strict=False):
             found[name] = link.layout.to_reference(gradient) if side else gradient
-            if is_broken(given := self.pair.reference.graph.values[link.reference]):
+            given = self.pair.reference.graph.values[link.reference]
+            if self.pair.has_missing_values and not self.pair.reference.is_stored:
                 found[name] = np.where(broken(given), 0, found[name])  # A missing value has no slope.
         own = dict(zip((theirs, ours)[side], gradients[len(links) :], strict=True))
         shapes = {name: self.pair.reference.own[name].value.shape for name in theirs}
-        return found | ({n: self.pair.map.gradient(n, shapes[n], own) for n in theirs} if side else own)
+        found |= {name: self.pair.map.gradient(name, shapes[name], own) for name in theirs} if side else own
+        if side and self.pair.reference.is_stored:
+            return {name: spread(sketch(value), value.shape) for name, value in found.items()}
+        return found
 
     def _weight_feeds(self, probe: Probe) -> tuple[Mapping[int, Array], ...]:
         if isinstance(probe, Witness) or not probe.changes_weights:
@@ -255,8 +259,6 @@ class Trials:
                 if is_broken(sums := sketch_of_result(output, self.recorded)) and probe.amplifies:
                     return Result(None, error="it overflows")
                 output = spread(sums, output.shape)
-            if side and self.pair.reference.is_stored:
-                gradients = {name: spread(sketch(value), value.shape) for name, value in gradients.items()}
             rounding = max(result.rounding, default=0.0)
             return Result(self._kept(output), gradients, result.exact, rounding=rounding)
 
@@ -276,7 +278,7 @@ def cut_inside(graph: Graph, segment: Segment) -> dict[int, Array]:
 def cotangent_for(output: Array, *, is_stored: bool = False, seed: int = 0) -> Array:
     shape = output.shape
     drawn = (
-        fixed_cotangent(shape)
+        fixed_cotangent(shape, seed)
         if is_stored
         else np.random.default_rng(seed).standard_normal(shape, np.float32)
     )
