@@ -16,6 +16,7 @@ from xcheck.tape.trees import input_arrays, map_inputs
 from xcheck_jax.borrowing import at_any_level
 from xcheck_jax.boundary import Compilations, hooked
 from xcheck_jax.exchange import Exchange
+from xcheck_jax.fixed_draws import fixed
 from xcheck_jax.flax_models import Trainable
 from xcheck_jax.matching import Matcher, Names, Site, Survey
 from xcheck_jax.models import copied
@@ -115,7 +116,7 @@ class JaxTrainer(JaxReplayer):
             try:
                 if written:
                     session.write(copied(written))
-                with hooked(self._exchange):
+                with hooked(self._exchange), fixed(turn.draws):
                     loss = _loss_of(session.call(map_inputs(batch, lambda _, array: jax.device_put(array))))
                 if not turn.reports:
                     return Turned(loss)

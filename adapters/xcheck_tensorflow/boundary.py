@@ -1,6 +1,7 @@
 """Where a step asks for gradients: recording its own, and passing on others in their place."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -8,15 +9,18 @@ import tensorflow as tf
 
 from xcheck.errors import XcheckError
 from xcheck.tape.data import Array
+from xcheck.tape.training import FixedDraws
 from xcheck_tensorflow.guard import read, write
 from xcheck_tensorflow.internals import without_gradients
 from xcheck_tensorflow.kernels import NARROW
-from xcheck_tensorflow.step_internals import Request
+from xcheck_tensorflow.step_internals import Request, on_gradients, on_uniform_draws
 from xcheck_tensorflow.steps import value_of
 from xcheck_tensorflow.structure import Held
 
 _NEAR = 0.05
 """A substitute this close to the side's own gradient is taken as the same batch's."""
+_FREE = -1.0
+"""In place of a fixed draw."""
 
 
 def namer(variables: Mapping[str, Held]) -> Callable[[Any], str | None]:
@@ -41,8 +45,16 @@ class Boundary:
         self._replaces = _variable(tf.zeros(len(variables), tf.bool))
         self._counts = _variable(tf.zeros(len(variables) + 1))
         """The crossings that gave each weight a gradient; then all crossings."""
+        self._uniform = _variable(_FREE)
+        """What every uniform draw gives."""
 
-    def open(self, gradients: Mapping[str, Array]) -> None:
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with on_gradients(self._cross), on_uniform_draws(self._draw):
+            yield
+
+    def open(self, gradients: Mapping[str, Array], draws: FixedDraws | None) -> None:
+        write(self._uniform.handle, np.array(draws.uniform if draws else _FREE))
         for name, zeros in self._zeros.items():
             write(self._own[name].handle, zeros)
         for name, gradient in gradients.items():
@@ -63,7 +75,11 @@ class Boundary:
             if counts[at]
         }
 
-    def cross(self, request: Request) -> list[Any]:
+    def _draw(self, drawn: Any) -> Any:
+        uniform = tf.raw_ops.ReadVariableOp(resource=self._uniform.handle, dtype=tf.float32)
+        return tf.raw_ops.SelectV2(condition=uniform < 0, t=drawn, e=tf.cast(uniform, drawn.dtype))
+
+    def _cross(self, request: Request) -> list[Any]:
         gradients = request.compute(request.sources)
         names = list(map(self._name_of, request.sources))
         if not any(names):

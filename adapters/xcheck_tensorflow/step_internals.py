@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
-from tensorflow.python.ops import gradients_util, script_ops
+from tensorflow.python.ops import gen_random_ops, gen_stateless_random_ops_v2, gradients_util, script_ops
 
 from xcheck_tensorflow.internals import Tap
 
@@ -72,6 +72,27 @@ def on_gradients(handle: Callable[[Request], list[Any]]) -> Iterator[None]:
         return tf.nest.pack_sequence_as(sources, handle(request))
 
     with patch.multiple(tf.GradientTape, gradient=gradient, jacobian=shielded(tf.GradientTape.jacobian)):
+        yield
+
+
+@contextmanager
+def on_uniform_draws(handle: Callable[[Any], Any]) -> Iterator[None]:
+    """`handle` replaces this thread's uniform draws of floats, of which TensorFlow's masks are made."""
+    thread = get_ident()
+
+    def replacing(module: Any, name: str) -> Any:
+        real = getattr(module, name)
+
+        @wraps(real)
+        def draw(*args: Any, **kwargs: Any) -> Any:
+            return handle(real(*args, **kwargs)) if get_ident() == thread else real(*args, **kwargs)
+
+        return patch.object(module, name, draw)
+
+    with (
+        replacing(gen_random_ops, "random_uniform"),
+        replacing(gen_stateless_random_ops_v2, "stateless_random_uniform_v2"),
+    ):
         yield
 
 

@@ -23,7 +23,7 @@ from xcheck_tensorflow.regime import Regime
 from xcheck_tensorflow.side import TensorFlowSide
 from xcheck_tensorflow.snapshot import Snapshot
 from xcheck_tensorflow.step_function import factory, has_no_python_state, loss_of
-from xcheck_tensorflow.step_internals import Traces, on_gradients, python_ops, traced_frames
+from xcheck_tensorflow.step_internals import Traces, python_ops, traced_frames
 from xcheck_tensorflow.step_recorder import StepRecorder
 from xcheck_tensorflow.steps import value_of
 from xcheck_tensorflow.structure import Structure
@@ -115,7 +115,7 @@ class TensorFlowTrainer:
             self._undo = undo.pop_all()
 
     def _make(self, session: _Session) -> None:
-        with session.running(), noting(), on_gradients(session.boundary.cross), session.making.on_ops():
+        with session.running(), noting(), session.boundary.watching(), session.making.on_ops():
             try:
                 session.step = call_users(self._make_step, self._side.model)
             except Exception as error:
@@ -146,10 +146,10 @@ class TensorFlowTrainer:
             return Turned(failure=session.failure)
         variables, boundary = session.structure.variables, session.boundary
         session.turning.write(variables, turn.weights)
-        boundary.open(turn.gradients)
+        boundary.open(turn.gradients, turn.draws)
         batch = map_inputs(turn.batch, lambda _, array: tf.constant(array))
         session.turns += 1
-        with session.running(), on_gradients(boundary.cross), session.turning.on_ops():
+        with session.running(), boundary.watching(), session.turning.on_ops():
             try:
                 result = call_users(session.step, *batch.args, **batch.kwargs)
             except Exception as error:

@@ -21,6 +21,7 @@ from xcheck.tape.protocol import Inputs, Replay, Replayed
 from xcheck.tape.training import StepTape, Turn, Turned
 from xcheck.tape.trees import map_inputs
 from xcheck_torch.boundary import Boundary
+from xcheck_torch.fixed_draws import fixed
 from xcheck_torch.ledger import Ledger
 from xcheck_torch.places import Places, watch
 from xcheck_torch.private import patched, uncompiled
@@ -81,9 +82,10 @@ class TorchTrainer:
                         weight.grad = torch.zeros_like(weight.grad)
             boundary = Boundary(weights, turn.gradients, turn.reports)
             batch = map_inputs(turn.batch, lambda _, array: self._side.input(array))
+            draws = fixed(turn.draws, self._side.model)
             try:
                 # Every session would compile again, which takes longer than all its steps.
-                with self._side.setting.running(), uncompiled(), boundary.watching():
+                with self._side.setting.running(), uncompiled(), boundary.watching(), draws:
                     loss = _loss(call_users(session.step, *batch.args, **batch.kwargs))
             except Exception as error:
                 return Turned(failure=failure_of(error))

@@ -21,7 +21,7 @@ from xcheck.errors import Raised, XcheckError
 from xcheck.tape.data import Array, Failure, Tape
 from xcheck.tape.protocol import Inputs, Replay, Replayed
 from xcheck.tape.training import LOSS, StepTape, Trainer, Turn, Turned
-from xcheck.training.checking import compare_steps, together
+from xcheck.training.checking import compare_steps
 from xcheck.training.course import Course
 from xcheck.training.ladder import Ladder
 from xcheck.training.taped import Taped
@@ -62,10 +62,10 @@ def compare_with_log(
     assert trained
     course = trained.course
     live: Any = _Drawing(trainer, trained) if plain.is_upgrade else trainer
-    steps = compare_steps(plain, (Logged(recording, trained), live), course, images)
+    model, steps = compare_steps(plain, (Logged(recording, trained), live), course, images, model)
     if course.steps < trained.steps:
         steps.not_compared.append(f"the steps after the first {course.steps}, which the baseline leaves out")
-    return together(model, steps)
+    return [model, steps]
 
 
 class Logged:

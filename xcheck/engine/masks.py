@@ -18,13 +18,18 @@ from xcheck.engine.runs import Run
 from xcheck.report.data import Finding
 from xcheck.tape.data import Array, Node, Tape
 from xcheck.tape.protocol import Replay
+from xcheck.tape.training import FixedDraws
 
 _NUDGE = 1e-4
 _BY_CHANCE = 12
+"""A mask with fewer zeros, or fewer ones, may come twice by chance."""
+_MARGIN = 1 / 64
 
 
 @dataclass(frozen=True, eq=False)
 class _Draw:
+    drawn: int
+    """The random numbers. A Bernoulli draw is its own mask."""
     mask: int
     node: int
     """Where the mask meets an activation."""
@@ -93,11 +98,58 @@ def with_same_masks(pair: Pair) -> Masked:
     return Masked(Pair(_imposed(runs[0], values[0]), _imposed(runs[1], values[1]), pair.map), faults)
 
 
+def with_nothing_dropped(run: Run) -> Run:
+    masks = {draw.mask: np.full_like(run.graph.values[draw.mask], draw.keeps) for draw in _draws(run)}
+    return _imposed(run, masks) if masks else run
+
+
+def fixed_draws(run: Run) -> FixedDraws | None:
+    """Draws with which nothing is dropped; None if there are none, or if some draw is not a mask.
+
+    The mask `u < 0.9` keeps everything if u is below 0.9, and `u >= 0.2` if it is above 0.2: both at 0.55.
+    """
+    graph, draws = run.graph, _draws(run)
+    if len(draws) < sum(node.kind == "random" for node in graph.random_nodes()):
+        return None
+    levels = []
+    for is_bernoulli in (False, True):
+        low, high = 0.0, 1.0
+        for draw in (draw for draw in draws if (draw.drawn == draw.mask) == is_bernoulli):
+            numbers = graph.values[draw.drawn]
+            if draw.rate is None or not 0 <= numbers.min() <= numbers.max() <= 1:
+                return None
+            if draw.keeps == (is_bernoulli or _is_one_when_low(run, draw)):
+                high = min(high, 1 - draw.rate)
+            else:
+                low = max(low, draw.rate)
+        if low >= high:
+            return None
+        # As far out as it can be, since a rate may grow in later steps.
+        levels.append(
+            high * _MARGIN if not low else 1 - (1 - low) * _MARGIN if high == 1 else (low + high) / 2
+        )
+    return FixedDraws(*levels)
+
+
+def _is_one_when_low(run: Run, draw: _Draw) -> bool:
+    nodes, low = run.graph.cone([draw.mask], {draw.drawn}).nodes, np.zeros_like(run.graph.values[draw.drawn])
+    return all(mask.all() for mask in run.replay(Replay(nodes, {draw.drawn: low}, (draw.mask,))).values)
+
+
+def has_unique_masks(graph: Graph) -> bool:
+    """Whether its masks could not come again by chance."""
+    masks = (_mask_of(graph, at) for at in graph.live if graph.nodes[at].kind == "random")
+    return any(mask is not None and _is_unique(graph.values[mask]) for mask in masks)
+
+
+def _is_unique(mask: Array) -> bool:
+    return _BY_CHANCE <= int(np.count_nonzero(mask)) <= mask.size - _BY_CHANCE
+
+
 def _is_repeat(mask: Array, seen: set[bytes]) -> bool:
-    """Only a mask with many zeros and many ones cannot come twice by chance."""
     key, count = mask.tobytes(), len(seen)
     seen.add(key)
-    return len(seen) == count and _BY_CHANCE <= int(np.count_nonzero(mask)) <= mask.size - _BY_CHANCE
+    return len(seen) == count and _is_unique(mask)
 
 
 def repeated_finding(run: Run, node: Node, when: str, step: int | None = None) -> Finding:
@@ -121,14 +173,19 @@ def _moved(source: _Draw, mask: Array, owners: Array, target: _Draw, like: Array
     return np.asarray(kept == target.keeps, like.dtype)
 
 
-def _imposed(run: Run, values: Mapping[int, Array]) -> Run:
+def _imposed(run: Run, masks: Mapping[int, Array]) -> Run:
+    return with_constants(run, masks, tuple(masks))
+
+
+def with_constants(run: Run, values: Mapping[int, Array], masks: tuple[int, ...] = ()) -> Run:
+    """These tensors become constants, and all that follows from them is computed again."""
     fresh = run.side.impose(values)
     nodes = [
         replace(old, kind="mul") if old.kind == "dropout" and old.inputs[-1] in values else old
         for old in run.graph.nodes
     ]
     nodes = [old if new.outputs else new for old, new in zip(nodes, fresh.nodes, strict=True)]
-    tape = replace(run.graph.tape, nodes=tuple(nodes), values=fresh.values, imposed=tuple(values))
+    tape = replace(run.graph.tape, nodes=tuple(nodes), values=fresh.values, imposed=masks)
     side: Any = Recorded(run.side, tape)
     return replace(run, side=side, graph=Graph(tape), memo=None, _outputs={})
 
@@ -172,7 +229,8 @@ def _draw(run: Run, source: int, mask: int) -> _Draw | None:
     except ValueError:
         return None
     share = _share_of_ones(run, source, mask)
-    return _Draw(mask, chain[-1], end, passes[1], owners, share and (1 - share if passes[1] else share))
+    rate = share and (1 - share if passes[1] else share)
+    return _Draw(graph.nodes[source].outputs[0], mask, chain[-1], end, passes[1], owners, rate)
 
 
 def _share_of_ones(run: Run, source: int, mask: int) -> float | None:

@@ -106,7 +106,7 @@ def _costs(comparison: Comparison, contest: Contest, wishes: "Wishes") -> "Costs
 
 
 def _with_steps(comparison: Comparison, contest: Contest) -> list[Tally]:
-    from xcheck.training.checking import compare_steps, together
+    from xcheck.training.checking import compare_steps
 
     tally, pair, course = comparison.tally, comparison.pair, contest.given.course
     theirs, ours = (opened.trainer for opened in contest.sides)
@@ -117,5 +117,5 @@ def _with_steps(comparison: Comparison, contest: Contest) -> list[Tally]:
     elif casting := [run.name for run in (pair.reference, pair.port) if isinstance(run.side, Unrounded)]:
         tally.doubts.append(f"the steps are not compared: the {casting[0]}'s own code casts to 16 bits")
     else:
-        return together(tally, compare_steps(pair, (theirs, ours), course, comparison.images))
+        return compare_steps(pair, (theirs, ours), course, comparison.images, tally)
     return [tally]

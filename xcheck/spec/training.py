@@ -83,7 +83,7 @@ class Trainings:
     def _compare(self, leader: Recorded, side: Recorded, known: Sequence[Finding]) -> Tally:
         pair = Pair(leader.run, side.run, self._builder.weight_map(leader.program, side.program))
         trainers = self._builder.trainer(leader.program), self._builder.trainer(side.program)
-        tally = compare_steps(pair, trainers, self._course)
+        [tally] = compare_steps(pair, trainers, self._course)
         programs = {leader.run.name: leader.program, side.run.name: side.program}
         named = (_named(finding, programs[finding.side]) for finding, _ in tally.findings)
         found = [finding for finding in named if not _is_known(finding, known)]

@@ -16,6 +16,16 @@ LOSS = "loss"
 
 
 @dataclass(frozen=True)
+class FixedDraws:
+    """Values for a step's random draws with which every dropout keeps everything, and still scales it."""
+
+    uniform: float
+    """What every uniform draw gives."""
+    bernoulli: float
+    """A Bernoulli draw gives 1 where its probability is above this."""
+
+
+@dataclass(frozen=True)
 class Turn:
     """One call of the step."""
 
@@ -33,6 +43,8 @@ class Turn:
     """Discard gradients that earlier steps have left behind."""
     reports: bool = True
     """Without it, `Turned` needs only the loss and a failure."""
+    draws: FixedDraws | None = None
+    """They hold inside compiled code too. Without them the step draws as usual."""
 
 
 @dataclass(frozen=True)

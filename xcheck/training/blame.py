@@ -9,7 +9,7 @@ from xcheck.causes import learning
 from xcheck.causes.precision import NON_FINITE
 from xcheck.causes.registry import Diagnosis
 from xcheck.causes.statistics import AVERAGE_DECAY
-from xcheck.causes.updates import ids
+from xcheck.causes.updates import ids, schedules
 from xcheck.causes.updates.faint import other_decay
 from xcheck.causes.updates.rules import Observed, diagnose_update
 from xcheck.engine.tally import Tally, listed
@@ -26,6 +26,9 @@ _FAINT = 5e-3
 _FITTED = 1e-5
 """A fit cannot follow clipping that is rounded by more than this."""
 _PROBE = "made-up gradients and weights"
+_UNEXPLAINED = Diagnosis(
+    summary="the same weights and the same gradient are updated differently", fix=None, confirmed=False
+)
 
 
 @dataclass(frozen=True)
@@ -44,21 +47,41 @@ class Blame:
         runs = [run for run in (self.real.updates, self.probe) if run]
         left = {name for run in runs for name in run.gaps}
         for names, phase, cause, diagnosis in self._structural():
-            if names:
+            if names and diagnosis:
                 gap = self.real.updates.first(names)
                 self.add(phase, gap.step if gap else 0, names, cause, diagnosis, gap)
-                left -= set(names)
+            left -= set(names)
         trained = [
             name for name in self.bridge.shapes if name in left and name in self.real.updates.graded[1]
         ]
         if trained:
             self._report_optimizer(trained)
-        if not any(finding.phase == "update" for finding, _ in self.tally.findings):
-            self._report_faint_decay()
+        if self.probe and not any(finding.phase == "update" for finding, _ in self.tally.findings):
+            self._report_faint_decay(self.probe, self.probe.count)
         # An average of the weights follows a wrong update, so it is judged only where there is none.
         averages = [name for name in self.bridge.shapes if name in left and name not in trained]
-        if not self.real.updates.first(trained) and (gap := self.real.updates.first(averages)):
-            self._report_average(gap, averages)
+        # A tiny rate leaves it where it is, so only the probe may show its decay.
+        for run in runs:
+            if not run.first(trained) and (gap := run.first(averages)):
+                self._report_average(run, gap, averages)
+                break
+
+    def report_warm_up(self, updates: Updates) -> None:
+        """What only the later steps of a warm-up show."""
+        names = [name for name in self.bridge.shapes if name in updates.gaps]
+        gap = updates.first(names)
+        if gap and gap.factor and abs(gap.factor - 1) > gap.rounding:
+            self.add(
+                "update",
+                gap.step,
+                names,
+                ids.SCHEDULE,
+                schedules.by_factor(gap.step, gap.factor),
+                gap,
+                _PROBE,
+            )
+        elif not self._report_faint_decay(updates, gap.step + 1 if gap else updates.count) and gap:
+            self.add("update", gap.step, names, None, _UNEXPLAINED, gap, _PROBE)
 
     def add(
         self,
@@ -91,8 +114,8 @@ class Blame:
         )
         self.tally.findings.append((finding, None))
 
-    def _structural(self) -> Iterator[tuple[list[str], Phase, str, Diagnosis]]:
-        """Differences in which tensors learn, which no formula of an optimizer explains."""
+    def _structural(self) -> Iterator[tuple[list[str], Phase, str, Diagnosis | None]]:
+        """Differences in which tensors learn. Without a diagnosis, an earlier finding explains them."""
         bridge, updates, own = self.bridge, self.real.updates, self.tapes[1].run.own
         # A gradient that is truly zero, as a bias's before a norm, moves nothing in the real run.
         moved = [
@@ -127,16 +150,9 @@ class Blame:
             held = names if side else [source for name in names for source in bridge.map.sources(name)]
             has_gradient = bool(graded[side].intersection(held))
             is_explained = any(finding.phase != "state" for finding, _ in self.tally.findings)
-            if has_gradient or not is_explained:  # A stopped gradient, or an unused layer, has its finding.
-                yield (
-                    names,
-                    "update" if has_gradient else "gradient",
-                    learning.FROZEN,
-                    learning.frozen(who, held),
-                )
-            else:
-                for run in filter(None, (updates, self.probe)):
-                    run.gaps = {name: gap for name, gap in run.gaps.items() if name not in names}
+            # A stopped gradient, or an unused layer, has its finding.
+            found = learning.frozen(who, held) if has_gradient or not is_explained else None
+            yield names, "update" if has_gradient else "gradient", learning.FROZEN, found
 
     def _is_doubled(self, name: str) -> bool:
         gaps = self.real.updates.gaps
@@ -153,11 +169,8 @@ class Blame:
             self.add("update", real.step, names, NON_FINITE, Diagnosis(summary=summary, fix=None), real)
             return
         found = self._diagnose()
-        # A frozen tensor has its finding; and a schedule is free to do anything after the last step.
-        moot = {learning.FROZEN} if self.tally.findings or not real else set()
-        moot |= {ids.SCHEDULE} if not real and gap.step >= self.lockstep.course.steps else set()
-        if found and not (found := [entry for entry in found if entry[0] not in moot]):
-            return
+        if self.tally.findings and found and not (found := [x for x in found if x[0] != learning.FROZEN]):
+            return  # A frozen tensor has its finding.
         if not found and any(finding.cause == learning.FROZEN for finding, _ in self.tally.findings):
             return  # A further gradient changes the norm by which all are clipped.
         found = found or self._decay_alone(names)
@@ -167,8 +180,7 @@ class Blame:
             words += f"{'' if real else ' of the probe'}, by {figures}"
             self.tally.doubts.append(f"{words}, for no known cause")
             return
-        summary = "the same weights and the same gradient are updated differently"
-        for cause, diagnosis in found or [(None, Diagnosis(summary=summary, fix=None, confirmed=False))]:
+        for cause, diagnosis in found or [(None, _UNEXPLAINED)]:
             # A repeated batch can hide a smooth setting for some steps, but not a clip or a clamp.
             steps = [
                 each.step for each in (real, probed if cause not in (None, ids.CLIPPING) else None) if each
@@ -176,13 +188,12 @@ class Blame:
             step = min(steps, default=0)
             self.add("update", step, names, cause, diagnosis, gap, None if real else _PROBE)
 
-    def _report_faint_decay(self) -> None:
-        if self.probe:
-            theirs, ours = self.probe.traces()
-            sources = {name: self.bridge.map.sources(name) for name in ours.shapes}
-            if found := other_decay(theirs, ours, sources, self.lockstep.course.steps):
-                cause, diagnosis, step, names = found
-                self.add("update", step, names, cause, diagnosis)
+    def _report_faint_decay(self, probe: Updates, steps: int) -> bool:
+        theirs, ours = (trace.first(steps) for trace in probe.traces())
+        if found := other_decay(theirs, ours, {name: self.bridge.map.sources(name) for name in ours.shapes}):
+            cause, diagnosis, step, names = found
+            self.add("update", step, names, cause, diagnosis, probe=_PROBE)
+        return bool(found)
 
     def _diagnose(self) -> Sequence[tuple[str | None, Diagnosis]]:
         if not self.probe:
@@ -218,9 +229,9 @@ class Blame:
         fix = "exclude them from the decay" if who == "port" else "decay them too"
         return [(ids.SCOPE, Diagnosis(summary=f"only the {who} decays {listed(names)}", fix=fix))]
 
-    def _report_average(self, gap: Gap, names: list[str]) -> None:
+    def _report_average(self, run: Updates, gap: Gap, names: list[str]) -> None:
         """Tensors that change without a gradient, and not from the batch."""
-        moved = self.real.updates.moved
+        moved = run.moved
         if gap.name not in moved[1] or moved[0].isdisjoint(self.bridge.map.sources(gap.name)):
             if any(finding.phase == "forward" for finding, _ in self.tally.findings):
                 return
@@ -238,4 +249,5 @@ class Blame:
             cause,
             Diagnosis(summary=summary, fix=fix, confirmed=bool(cause)),
             gap,
+            _PROBE if run is self.probe else None,
         )

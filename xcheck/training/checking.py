@@ -1,10 +1,11 @@
 """Comparing two training steps.
 
 The reference's trainer is driven in a fixed order, each part after a `begin`: a recording of step 0; the
-real run; for a random step, the turns before the last step and its recording; the probe. Anything further is
-asked only once the sides differ.
+real run; for a random step, the turns before the last step and its recording; the probes. Anything further
+is asked only once the sides differ.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from xcheck.causes.failures import RAISES
 from xcheck.engine.edges import Images
+from xcheck.engine.masks import fixed_draws
 from xcheck.engine.pair import Pair
 from xcheck.engine.runs import both
 from xcheck.engine.tally import Tally, listed
@@ -23,44 +25,55 @@ from xcheck.training import runs
 from xcheck.training.blame import Blame
 from xcheck.training.bridge import Bridge
 from xcheck.training.course import Course
-from xcheck.training.detours import agree_as_a_whole, find_detour, own_update_error
+from xcheck.training.detours import ALIKE, Detour, agree_as_a_whole, find_detour, own_update_error
+from xcheck.training.idle import Names, without_idle_gradients
 from xcheck.training.ladder import probe_steps
 from xcheck.training.later import judge_later_steps
 from xcheck.training.lockstep import Lockstep
+from xcheck.training.probing import ladder_run, warm_up_run
+from xcheck.training.rewrites import rewritten
 from xcheck.training.runs import RealRun
 from xcheck.training.scaling import loss_scale
 from xcheck.training.steps import Stepped, record_step
 from xcheck.weights.checks import loading_finding
 
 _MOST_DETOURS = 3
-_FAR = 0.05
+_FAR = 0.01
 """No rounding parts two updates by this much."""
-_CANCELLING = {"loss", "gradient", "update"}
 _AS_GIVEN = Images()
 
 
 def compare_steps(
-    plain: Pair, trainers: tuple[Trainer, Trainer], course: Course, images: Images = _AS_GIVEN
-) -> Tally:
-    """`plain` holds the two models, with the weights to start from and the map between them."""
+    plain: Pair,
+    trainers: tuple[Trainer, Trainer],
+    course: Course,
+    images: Images = _AS_GIVEN,
+    model: Tally | None = None,
+) -> list[Tally]:
+    """`plain` holds the two models, with the weights to start from and the map between them.
+
+    `model` is what their comparison found. It comes back first, without what training makes moot.
+    """
     own = {name: plain.port.weight(name) for name in plain.port.own}
-    lockstep = Lockstep(trainers, Bridge(plain), course, images, own, plain.port.is_remote)
+    training = _Training(plain, Lockstep(trainers, Bridge(plain), course, images, own, plain.port.is_remote))
     try:
         with np.errstate(all="ignore"):
-            return _Training(plain, lockstep).run()
+            steps = training.run()
     finally:
-        both(trainers[0].end, trainers[1].end, at_once=lockstep.is_remote)
+        both(trainers[0].end, trainers[1].end, at_once=plain.port.is_remote)
+    if model is None:
+        return [steps]
+    trains_alike = not steps.doubts and all(f.phase in ("state", "update") for f, _ in steps.findings)
+    return _together(without_idle_gradients(model, plain, training.trained, lambda: trains_alike), steps)
 
 
-def together(model: Tally, steps: Tally) -> list[Tally]:
+def _together(model: Tally, steps: Tally) -> list[Tally]:
     """A fault that both show is reported once: at step 0, as the model's comparison has it."""
 
     def is_same(first: Finding, second: Finding) -> bool:
         is_there = first.tensor == second.tensor or (first.lines[:1] == second.lines[:1] != ())
         return is_there and first.phase in (second.phase, "weights") and second.cause in (None, first.cause)
 
-    if not steps.doubts and all(finding.phase in ("state", "update") for finding, _ in steps.findings):
-        model = _without_idle_gradients(model)
     known = [finding for finding, _ in model.findings]
     fresh = [entry for entry in steps.findings if not any(is_same(old, entry[0]) for old in known)]
     shows = any(finding.step == 0 and finding.phase != "update" for finding, _ in steps.findings)
@@ -70,18 +83,13 @@ def together(model: Tally, steps: Tally) -> list[Tally]:
     return [replace(model, findings=dated, warnings=warnings), replace(steps, findings=fresh)]
 
 
-def _without_idle_gradients(model: Tally) -> Tally:
-    """Every gradient that training uses agrees."""
-    idle = [entry for entry in model.findings if entry[0].phase == "gradient" and not entry[0].probe]
-    if not idle:
-        return model
-    places = listed(finding.tensor for finding, _ in idle)
-    return replace(
-        model,
-        findings=[entry for entry in model.findings if entry not in idle],
-        notes=[*model.notes, f"gradients differ in {places}, but reach no parameter that is trained"],
-        agreeing=model.agreeing + len(idle),
-    )
+def _may_be_rewritten(first: Tally, real: RealRun) -> bool:
+    """The updates differ, and so does the gradient at the boundary, or a step takes several."""
+    phases = {finding.phase for finding, _ in first.findings}
+    differ = bool(real.updates.first(real.updates.graded[1])) and not real.ending
+    if not (differ and phases <= {"loss", "gradient"}):
+        return False
+    return bool(phases) or real.rows[0].gradient > ALIKE or max(real.crossings) > 1
 
 
 def _check_form(who: str, failure: Failure | None, arguments: int) -> None:
@@ -103,6 +111,8 @@ class _Training:
     def __init__(self, plain: Pair, lockstep: Lockstep) -> None:
         self.plain, self.lockstep, self.tally = plain, lockstep, Tally()
         self.names = plain.reference.name, plain.port.name
+        self.trained: Names = plain.reference.own, plain.port.own
+        """Each side's weights that get a gradient."""
         self._has_boundary = True
         """What is put in at the boundary reaches the port's optimizer."""
 
@@ -113,28 +123,47 @@ class _Training:
             if not self.tally.findings and not self.tally.doubts:
                 self.tally.doubts.append("the gradient of a step could not be recorded")
             return self.tally
-        self.tally = first.tally()
-        (theirs, ours), recorded = first.tapes, [finding for finding, _ in self.tally.findings]
-        bridge = self.lockstep.bridge
+        (theirs, ours), bridge = first.tapes, self.lockstep.bridge
         state = [name for name in ours.state if theirs.state.keys() & bridge.map.sources(name)]
-        real = self._real_run(first, state)
+        real, detours = self._real_run(state)
+        if real.rows:
+            self.trained = real.updates.graded
+        found = first.tally(self.trained)
+        if not detours and _may_be_rewritten(found, real):
+            if undone := self._undo_rewrite(first, state):
+                first, real = undone
+                found = first.tally(self.trained)
+            elif agree_as_a_whole(self.lockstep, real.updates.gaps):
+                return self._undecided(first, real, found)
+        self.tally = found
+        for detour, names in detours:
+            blame = Blame(self.lockstep, first.tapes, real, None, self.tally)
+            blame.add("gradient", detour.step, names, detour.cause, detour.diagnosis)
         self._check_ending(real, first)
         if not real.rows:
             return self.tally
+        self._note_rewrite()
         self._check_learning(real, first)
         self._check_loading(first)
-        self._forgive_idle_gradients(real, first, recorded)
-        learned = real.updates.learned
-        if not (self.tally.findings or self.tally.doubts or bridge.untied(learned[0], learned[1])):
-            self._check_later_steps(real, first)
-        differing = set(real.updates.gaps)  # Before the blame drops those that a finding explains.
+        if self._is_clean and not bridge.untied(*real.updates.learned):
+            self._append(judge_later_steps(self.plain, self.lockstep, real, first))
         if self._has_boundary:
-            self._check_updates(real, first)
-        if not first.is_masked and not real.ending:
-            self._check_whole(real, first, differing)
+            self._check_updates(real, first, state)
+        if self._is_clean and max(real.crossings) > 1 and (all(self.lockstep.draws) or not first.is_masked):
+            self._check_sum(real, first)
         if self.tally.findings or not self.plain.reference.is_stored:
             self.tally.drift = runs.free_run(self.lockstep, real, self.names[1])
         return self.tally
+
+    @property
+    def _is_clean(self) -> bool:
+        return not (self.tally.findings or self.tally.doubts)
+
+    def _append(self, more: Tally) -> None:
+        self.tally.findings += more.findings
+        self.tally.doubts += more.doubts
+        self.tally.notes += more.notes
+        self.tally.not_compared += more.not_compared
 
     def _first_step(self) -> Stepped:
         record = partial(record_step, self.plain, step=0)
@@ -143,55 +172,95 @@ class _Training:
             _check_form(self._who(side), taped.step.tape.failure, len(taped.run.inputs.args))
         if failure := first.tapes[0].step.tape.failure:
             raise Raised(f"the step of {self._who(0)}", failure)
-        if first.has_losses and first.extends_bridge():
+        if not first.has_losses:
+            return first
+        # A baseline holds its steps as they ran, with masks of their own.
+        if first.is_masked and not self.plain.reference.is_stored:
+            theirs, ours = (fixed_draws(taped.run) for taped in first.tapes)
+            self.lockstep = replace(self.lockstep, draws=(theirs, ours))
+            first = replace(first, lockstep=self.lockstep)
+        if first.extends_bridge():
             first = record(self.lockstep)
         if first.has_losses and (scale := loss_scale(first)):
             self.lockstep = replace(self.lockstep, scale=scale)
             first = record(self.lockstep)
         return first
 
-    def _real_run(self, first: Stepped, state: list[str]) -> RealRun:
-        real = runs.real_run(self.lockstep, state)
+    def _real_run(self, state: list[str]) -> tuple[RealRun, list[tuple[Detour, list[str]]]]:
+        """With each detour that had to be undone, and the tensors that it touched."""
+        real, detours = runs.real_run(self.lockstep, state), []
         if doubles := self.lockstep.bridge.doubles(real.first_gradients):
             self.lockstep = replace(self.lockstep, doubles=doubles)
             real = runs.real_run(self.lockstep, state)
         for _ in range(_MOST_DETOURS):
             if not (detour := find_detour(self.lockstep, real, state)):
                 break
-            names = [name for name in self.lockstep.bridge.shapes if name in real.updates.gaps]
-            blame = Blame(self.lockstep, first.tapes, real, None, self.tally)
-            blame.add("gradient", detour.step, names, detour.cause, detour.diagnosis)
+            detours.append((detour, [n for n in self.lockstep.bridge.shapes if n in real.updates.gaps]))
             if detour.lockstep is None:
                 self._has_boundary = False
                 break
             self.lockstep = detour.lockstep
             real = runs.real_run(self.lockstep, state)
-        return real
+        return real, detours
 
-    def _check_updates(self, real: RealRun, first: Stepped) -> None:
-        buffers = [name for name in self.lockstep.bridge.shapes if name not in real.updates.graded[1]]
-        probe = runs.probe_run(self.lockstep, real.updates.graded[0], buffers)
-        if probe is None:
-            self.tally.not_compared.append("the optimizers on made-up weights, which a step did not take")
-        elif probe.count < (planned := probe_steps(self.lockstep.course.steps)):
-            words = f"the last {planned - probe.count} of the {planned} steps on made-up weights"
-            self.tally.not_compared.append(f"{words}, at which a step raised or skipped its update")
-        Blame(self.lockstep, first.tapes, real, probe, self.tally).report()
+    def _undo_rewrite(self, first: Stepped, state: list[str]) -> tuple[Stepped, RealRun] | None:
+        """The first step and the real run again, if the losses and the updates then agree."""
+        if not (undone := rewritten(first, self.trained)):
+            return None
+        undone = replace(undone, doubles=self.lockstep.doubles)
+        real = runs.real_run(undone, state)
+        if real.ending or not all(math.isclose(*row.losses, rel_tol=ALIKE) for row in real.rows):
+            return None
+        if real.updates.first(real.updates.graded[1]):
+            return None
+        self.lockstep = undone
+        return record_step(self.plain, undone, 0), real
 
-    def _check_whole(self, real: RealRun, first: Stepped, differing: set[str]) -> None:
-        """The sides may part the work otherwise at the boundary, as when one adds its decay to the loss."""
-        tally, phases = self.tally, {finding.phase for finding, _ in self.tally.findings}
-        is_split = max(real.crossings) > 1
-        if not phases and is_split and own_update_error(self.lockstep, 1) > _FAR:
+    def _undecided(self, first: Stepped, real: RealRun, found: Tally) -> Tally:
+        line = "".join(
+            f" ({line})" for line in first.tapes[real.crossings[1] >= real.crossings[0]].step.crossings[:1]
+        )
+        doubt = (
+            f"the sides train alike on this batch, but hand their optimizers other gradients{line}, "
+            "in a way that cannot be undone; so their losses and optimizers could not be probed"
+        )
+        drift = runs.free_run(self.lockstep, real, self.names[1])
+        return Tally(doubts=[doubt], segments=found.segments, agreeing=found.agreeing, drift=drift)
+
+    def _note_rewrite(self) -> None:
+        undone = "which was undone for the comparison"
+        if (scale := self.lockstep.scale) != 1:
+            self.tally.notes.append(f"{self._who(1)} differentiates {scale:.6g} times the loss, {undone}")
+        for side, penalty in enumerate(self.lockstep.penalties):
+            if penalty:
+                self.tally.notes.append(
+                    f"{self._who(side)} has the decay of {listed(penalty)} in its loss, {undone}"
+                )
+
+    def _check_updates(self, real: RealRun, first: Stepped, state: list[str]) -> None:
+        ladder, told = ladder_run(self.lockstep, real, first.tapes[1].run.own, state)
+        blame = Blame(self.lockstep, first.tapes, real, ladder, self.tally)
+        blame.report()
+        self._append(told)
+        differ = real.updates.gaps or not ladder or ladder.gaps or self._has_update_finding
+        if differ or told.doubts or self.plain.reference.is_stored:
+            return
+        warm_up, told = warm_up_run(self.lockstep, real, first.tapes[0].step.tape)
+        if warm_up:
+            blame.report_warm_up(warm_up)
+        if not self._has_update_finding:
+            self._append(told)
+
+    @property
+    def _has_update_finding(self) -> bool:
+        return any(finding.phase == "update" for finding, _ in self.tally.findings)
+
+    def _check_sum(self, real: RealRun, first: Stepped) -> None:
+        """The substitute is given at one crossing, and so does not show what becomes of the others."""
+        steps = min(len(real.rows), probe_steps(0))
+        if own_update_error(self.lockstep, steps) > _FAR:
             line = first.tapes[real.crossings[1] > 1].step.crossings[0]
-            tally.doubts.append(f"the gradients of one step ({line}) are not simply added up")
-        may_cancel = "update" in phases and (is_split or phases & {"loss", "gradient"})
-        if may_cancel and differing and phases <= _CANCELLING and agree_as_a_whole(self.lockstep, differing):
-            tally.findings, tally.agreeing = [], tally.segments
-            tally.notes.append("the sides hand their optimizers different gradients, and update alike")
-            tally.not_compared.append(
-                "the optimizers alone: each step was compared as a whole, on this batch"
-            )
+            self.tally.doubts.append(f"the gradients of one step ({line}) are not simply added up")
 
     def _check_ending(self, real: RealRun, first: Stepped) -> None:
         if real.ending is None:
@@ -250,19 +319,6 @@ class _Training:
             if name not in judged and name in plain.map.targets and not loaded.is_same(name):
                 pair = Pair(first.tapes[0].run, replace(first.tapes[1].run, given={}), weights)
                 self.tally.findings.append((replace(loading_finding(pair, name, True), step=0), None))
-
-    def _forgive_idle_gradients(self, real: RealRun, first: Stepped, recorded: list[Finding]) -> None:
-        """A gradient may be stopped on its way to what neither side trains, such as a frozen teacher."""
-        found = [finding for finding in recorded if finding.phase == "gradient"]
-        if found and not any(f.probe for f in found) and first.has_same_gradients(real.updates.graded):
-            self.tally.findings = [entry for entry in self.tally.findings if entry[0] not in found]
-            self.tally.agreeing += len(found)
-
-    def _check_later_steps(self, real: RealRun, first: Stepped) -> None:
-        later = judge_later_steps(self.plain, self.lockstep, real, first)
-        self.tally.findings += later.findings
-        self.tally.doubts += later.doubts
-        self.tally.not_compared += later.not_compared
 
     def _who(self, side: int) -> str:
         name = self.names[side]

@@ -15,7 +15,7 @@ from xcheck.training.lockstep import Lockstep
 from xcheck.training.runs import SMALL_SHARE, RealRun, real_run
 from xcheck.training.updates import joint_norm
 
-_ALIKE = 2e-4
+ALIKE = 2e-4
 """Two updates from each side's own float32 gradient."""
 
 
@@ -59,7 +59,7 @@ def find_detour(lockstep: Lockstep, real: RealRun, state: Collection[str]) -> De
 
 def _ignores_substitute(lockstep: Lockstep) -> bool:
     both_ways = (replace(lockstep, scale=sign * lockstep.scale) for sign in (1, -1))
-    [(_, first)], [(_, second)] = (list(each.steps(1, lockstep.bridge.start)) for each in both_ways)
+    [(_, first)], [(_, second)] = (list(each.steps(1)) for each in both_ways)
     return all(np.array_equal(first.turned.weights[n], second.turned.weights[n]) for n in first.given)
 
 
@@ -70,7 +70,7 @@ def own_update_error(lockstep: Lockstep, steps: int, others: Collection[str] = (
     whole steps of a gradient that is all rounding, so such elements are left out.
     """
     errors = [0.0]
-    for theirs, ours in replace(lockstep, gives="own").steps(steps, lockstep.bridge.start):
+    for theirs, ours in replace(lockstep, gives="own").steps(steps):
         if not (theirs.turned.loss and ours.turned.loss):
             return np.inf
         gradients, changes = lockstep.bridge.gradients(theirs.given), ours.changes()
@@ -89,4 +89,4 @@ def own_update_error(lockstep: Lockstep, steps: int, others: Collection[str] = (
 
 def agree_as_a_whole(lockstep: Lockstep, differing: Collection[str]) -> bool:
     """`differing` are the port's tensors that changed otherwise when it got the reference's gradient."""
-    return own_update_error(lockstep, lockstep.course.steps, differing) < _ALIKE
+    return own_update_error(lockstep, lockstep.course.steps, differing) < ALIKE

@@ -8,6 +8,7 @@ have large gradients, to show clipping.
 
 import math
 from collections.abc import Mapping
+from typing import Protocol
 
 import numpy as np
 
@@ -22,12 +23,23 @@ QUIET = 4e-3
 _PERIOD = 251
 
 
+class Probe(Protocol):
+    """Made-up weights and gradients for the reference's parameters."""
+
+    resets: bool
+    """The weights are written before every step, and not only before the first."""
+
+    def weights(self) -> Mapping[str, Array]: ...
+
+    def gradients(self, step: int) -> Mapping[str, Array]: ...
+
+
 def probe_steps(steps: int) -> int:
     return min(max(steps, _LEAST_STEPS), _MOST_STEPS)
 
 
 class Ladder:
-    """The weights are written once, before the step is made."""
+    resets = False
 
     def __init__(self, shapes: Mapping[str, Shape], steps: int) -> None:
         self.shapes, self.steps = shapes, probe_steps(steps)

@@ -1,9 +1,11 @@
-"""The steps after the first. Recording one repeats all before it, so only a few are looked at."""
+"""The steps after the first. All run untouched; recording one repeats all before it, so few are recorded."""
 
 import numpy as np
 
+from xcheck.engine.masks import has_unique_masks, repeated_finding
 from xcheck.engine.pair import Pair
 from xcheck.engine.tally import Tally, listed
+from xcheck.tape.training import Turn
 from xcheck.training.lockstep import Lockstep
 from xcheck.training.runs import RealRun
 from xcheck.training.steps import Stepped, record_step
@@ -15,15 +17,30 @@ _MARGIN = 8
 
 
 def judge_later_steps(plain: Pair, lockstep: Lockstep, real: RealRun, first: Stepped) -> Tally:
-    if first.is_masked:
-        return _bisected(plain, lockstep, len(real.rows), first)
-    suspects = _suspects(real)
+    if not first.is_masked:
+        return _untouched(plain, lockstep, real)
+    found = _untouched(plain, lockstep, real) if all(lockstep.draws) else Tally()
+    if not (found.findings or found.doubts):
+        found = _with_masks(plain, lockstep, real, first)
+    if all(lockstep.draws):
+        return found
+    words = "the losses and gradients of the steps as they run, since their masks cannot be made the same"
+    if plain.reference.is_stored:
+        return Tally(found.findings, doubts=found.doubts, not_compared=[words])
+    return Tally(
+        found.findings, doubts=found.doubts or ([] if found.findings else [f"not compared: {words}"])
+    )
+
+
+def _untouched(plain: Pair, lockstep: Lockstep, real: RealRun) -> Tally:
+    suspects, notes = _suspects(real), []
     for step in suspects[:_MOST_LOOKS]:
-        found = record_step(plain, lockstep, step, turns=True).later_tally()
+        found = record_step(plain, lockstep, step, turns=True).later_tally(real.updates.graded)
         if found.findings or found.doubts:
             return Tally(found.findings, doubts=found.doubts)
+        notes.append(f"the float32 results of step {step} lie apart by rounding, and agree in float64")
     if not (unseen := suspects[_MOST_LOOKS:]):
-        return Tally()
+        return Tally(notes=notes)
     steps = f"step{'s' if unseen[1:] else ''} {listed(map(str, unseen))}"
     why = f"no more than {_MOST_LOOKS} later steps are recorded"
     return Tally(doubts=[f"the float32 results lie apart in {steps}, perhaps by rounding alone; {why}"])
@@ -43,20 +60,29 @@ def _suspects(real: RealRun) -> list[int]:
     return found
 
 
-def _bisected(plain: Pair, lockstep: Lockstep, count: int, first: Stepped) -> Tally:
-    """Only recordings have the same masks. If the last step differs, the first that does is sought."""
-    low, high, found = 0, count, None
-    step = count - 1
+def _with_masks(plain: Pair, lockstep: Lockstep, real: RealRun, first: Stepped) -> Tally:
+    """What shows only when something is dropped. If the last step differs, the first that does is sought."""
+    low, high, found = 0, len(real.rows), None
+    step = high - 1
+    is_unique = has_unique_masks(first.tapes[0].run.graph)
     while low < step < high:
         later = record_step(plain, lockstep, step)
-        tally = later.tally()
-        if not tally.findings and (repeating := later.repeating(first)):
-            return Tally([(repeating, None)])
+        tally = later.tally(real.updates.graded)
+        is_unique |= any(now.draws == then.draws for now, then in zip(later.tapes, first.tapes, strict=True))
         low, high, found = (low, step, tally) if tally.findings or tally.doubts else (step, high, found)
         step = (low + high) // 2
     if found:
         return Tally(found.findings, doubts=found.doubts)
-    between = f"steps 1 to {count - 2}" if count > 3 else "step 1"
-    left_out = [f"the loss and gradient of {between}, in which each side draws its own masks"] * (count > 2)
-    untouched = "the loss that each step returns, and its gradient when it runs as a whole"
-    return Tally(not_compared=[*left_out, f"{untouched}: only recordings have the same masks"])
+    return _repeated_masks(lockstep, first) if is_unique else Tally()
+
+
+def _repeated_masks(lockstep: Lockstep, first: Stepped) -> Tally:
+    """If a side draws the same numbers in every step, the same step twice gives the same loss."""
+    batch, start = lockstep.course.batch(0), lockstep.bridge.start
+    turns = Turn(batch, start), Turn(lockstep.images.for_port(batch), lockstep.begin(start))
+    results = [(t.turn(turn), t.turn(turn)) for t, turn in zip(lockstep.trainers, turns, strict=True)]
+    repeats = [not again.failure and once.loss == again.loss for once, again in results]
+    if sum(repeats) != 1:
+        return Tally()
+    run = first.tapes[repeats.index(True)].run
+    return Tally([(repeated_finding(run, run.graph.random_nodes()[0], "in every step", step=1), None)])

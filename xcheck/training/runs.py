@@ -11,7 +11,6 @@ from xcheck.progress import counted
 from xcheck.report.data import Drift
 from xcheck.tape.data import Array, Failure
 from xcheck.tape.training import Turn
-from xcheck.training.ladder import Ladder
 from xcheck.training.lockstep import Arrays, Lockstep, Moment, folded
 from xcheck.training.updates import Updates, joint_norm
 
@@ -44,6 +43,8 @@ class RealRun:
     """A sample of the reference's parameters after each step, in the port's tensors."""
     ending: tuple[int, Failure | str] | None = None
     """The side that cut the run short, with its exception, or with what is wrong."""
+    ignores_writes: bool = False
+    """The port keeps its own copy of the weights."""
 
 
 NO_LOSS, NO_GRADIENT, NOT_FINITE = "no loss", "no gradient", "not finite"
@@ -52,7 +53,7 @@ NO_LOSS, NO_GRADIENT, NOT_FINITE = "no loss", "no gradient", "not finite"
 def real_run(lockstep: Lockstep, state: Collection[str], steps: int | None = None) -> RealRun:
     """`state` are the port's buffers that come from the batch."""
     run, moved = RealRun(Updates(lockstep.bridge)), [set[str](), set[str]()]
-    for step, moments in enumerate(lockstep.steps(steps or lockstep.course.steps, lockstep.bridge.start)):
+    for step, moments in enumerate(lockstep.steps(steps or lockstep.course.steps)):
         theirs, ours = moments
         run.ending = next(((at, x) for at, moment in enumerate(moments) if (x := _ending(moment, at))), None)
         if run.ending:
@@ -67,6 +68,7 @@ def real_run(lockstep: Lockstep, state: Collection[str], steps: int | None = Non
                 run.carried[side] = run.carried[side] or step
                 run.is_stale[side] |= not moved[side].isdisjoint(moment.turned.carried)
             moved[side] = {n for n in moment.given if (moment.before[n] != moment.turned.weights[n]).any()}
+        run.ignores_writes |= ours.turned.ignored_writes
         run.rows.append(_row(lockstep, theirs, ours, state))
         run.updates.add(theirs, ours, state)
         tracer = run.updates.tracers[1]
@@ -108,34 +110,15 @@ def gradient_gaps(expected: Arrays, actual: Arrays) -> dict[str, float]:
     return {n: ratio(distance(expected[n], actual[n]), max(norm(expected[n]), least)) for n in names}
 
 
-def probe_run(lockstep: Lockstep, trained: Collection[str], skipped: Collection[str]) -> Updates | None:
-    """None if a step does not take the made-up weights. `trained` are the reference's parameters."""
-    bridge = lockstep.bridge
-    shapes = {name: value.shape for name, value in bridge.start.items() if name in trained}
-    ladder, updates = Ladder(shapes, lockstep.course.steps), Updates(bridge, by_element=True)
-    start = {**bridge.start, **ladder.weights()}
-    for moments in lockstep.steps(
-        ladder.steps, start, lambda step: bridge.consistent(ladder.gradients(step))
-    ):
-        if any(m.turned.failure or not m.turned.crossings for m in moments):
-            break
-        # A step may rightly skip its update after a NaN loss, which the made-up weights brought about.
-        is_finite = all(math.isfinite(moment.turned.loss or 0) for moment in moments)
-        if not is_finite and not all(
-            any(x.any() for n, x in m.changes().items() if n in m.given) for m in moments
-        ):
-            break
-        updates.add(*moments, skipped)
-    return updates if updates.count else None
-
-
 def free_run(lockstep: Lockstep, real: RealRun, side: str) -> Drift | None:
     """The reference ran freely in the real run, so only the port has to."""
     trainer, tracer, expected = lockstep.trainers[1], real.updates.tracers[1], real.path
     trainer.begin(lockstep.bridge.values(lockstep.bridge.start))
     losses, gaps = [], []
     for step in counted(range(len(expected)), "free run", len(expected)):
-        turned = trainer.turn(Turn(lockstep.images.for_port(lockstep.course.batch(step))))
+        turned = trainer.turn(
+            Turn(lockstep.images.for_port(lockstep.course.batch(step)), draws=lockstep.draws[1])
+        )
         if turned.failure or turned.loss is None:
             break
         losses.append(turned.loss)

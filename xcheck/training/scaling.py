@@ -11,12 +11,12 @@ def loss_scale(first: Stepped) -> float | None:
     """How many times the reference's loss the port differentiates, beyond what their returned losses say."""
     if not (taken := first.loss_ratio()) or math.isclose(taken, 1, rel_tol=_CLOSE):
         return None
-    [(theirs, ours)] = first.lockstep.steps(1, first.lockstep.bridge.start)
+    [(theirs, ours)] = first.lockstep.steps(1)
     if not (
         theirs.turned.loss and ours.turned.loss and (returned := ours.turned.loss / theirs.turned.loss) > 0
     ):
         return None
-    if not first.is_masked:
+    if not first.is_masked or all(first.lockstep.draws):
         return _as_whole(taken / returned)
     # Each side drew its own masks, so the returned losses are only roughly comparable.
     return _as_whole(taken) if abs(math.log(returned)) < abs(math.log(returned / taken)) else None

@@ -14,6 +14,7 @@ from xcheck.engine.measure import FAULT_SCORE, UNIT, distance, norm, ratio, rela
 from xcheck.engine.places import Place, place_of
 from xcheck.engine.probes import REAL
 from xcheck.engine.settling import Judged
+from xcheck.engine.tally import Tally
 from xcheck.engine.trials import Request, Trials
 from xcheck.report.data import Finding
 from xcheck.tape.data import Array
@@ -23,14 +24,21 @@ _Cause = tuple[str | None, Diagnosis, float | None]
 """With its own error, if that is not the buffer's."""
 
 
-def state_findings(judged: Judged, reference: Taped, port: Taped, *, is_tainted: bool) -> list[Finding]:
+def judge_buffers(judged: Judged, reference: Taped, port: Taped, *, is_tainted: bool) -> Tally:
     """After a forward fault only the momentum is judged, which does not depend on the activations."""
-    pair, found = judged.pair, list[Finding]()
+    pair, found = judged.pair, Tally()
     for name in pair.map.targets:
         sources = pair.map.sources(name)
         ends = reference.state.get(sources[0]) if len(sources) == 1 else None, port.state.get(name)
         if ends[0] is not None and ends[1] is not None:
-            found += _Buffer(judged, (sources[0], name), (ends[0], ends[1])).findings(is_tainted)
+            buffer = _Buffer(judged, (sources[0], name), (ends[0], ends[1]))
+            theirs, ours = (result.output for result in buffer.trials.run(Request())[0])
+            if theirs is not None and ours is not None:
+                found.findings += [(each, None) for each in buffer.findings((theirs, ours), is_tainted)]
+            elif not is_tainted:
+                found.doubts.append(
+                    f"the new value of {name} in {pair.port.name} could not be computed again"
+                )
     return found
 
 
@@ -42,20 +50,17 @@ class _Buffer:
         self.layout = Layout(shapes[0], shapes[1], (int(np.prod(shapes[0])),), (0,))
         self.trials = Trials(self.pair, judged.cutter.cut(Link(*ends, self.layout, "declared")))
 
-    def findings(self, is_tainted: bool) -> Iterator[Finding]:
-        twins = [result.output for result in self.trials.run(Request())[0]]
-        if twins[0] is None or twins[1] is None:
-            return
+    def findings(self, twins: tuple[Array, Array], is_tainted: bool) -> Iterator[Finding]:
         old = self.runs[0].weight(self.names[0]).reshape(twins[0].shape)
         gap, size = distance(twins[0], twins[1]), norm(twins[0])
         if gap <= FAULT_SCORE * UNIT * size:
             return
-        theirs, ours = (self._average(side, old, twin) for side, twin in enumerate((twins[0], twins[1])))
+        theirs, ours = (self._average(side, old, twin) for side, twin in enumerate(twins))
         # A momentum that was rounded to float32 weighs the batch's statistic a unit off.
         noise = UNIT * (size + (norm(theirs.statistic) if theirs else 0))
-        for twin, result in zip((twins[0], twins[1]), self.trials.run(Request(wide=False))[0], strict=True):
+        for twin, result in zip(twins, self.trials.run(Request(wide=False))[0], strict=True):
             noise = max(noise, 0 if result.output is None else distance(twin, result.output))
-        if gap <= FAULT_SCORE * noise:
+        if gap <= FAULT_SCORE * noise < np.inf:
             return
         found = self._causes(theirs, ours, old.size, is_tainted) if theirs and ours else []
         if not (found or is_tainted):

@@ -3,24 +3,26 @@
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 
 from xcheck.causes.learning import COMPILED_STEP
 from xcheck.engine.graph import Graph
 from xcheck.engine.judging import Judgement
-from xcheck.engine.masks import repeated_finding, with_same_masks
-from xcheck.engine.measure import FAINT, FAULT_SCORE, ratio
+from xcheck.engine.masks import with_nothing_dropped, with_same_masks
+from xcheck.engine.measure import FAINT, FAULT_SCORE, ratio, relative
 from xcheck.engine.pair import Pair
 from xcheck.engine.runs import both
 from xcheck.engine.tally import Tally
 from xcheck.report.data import Finding, Phase
+from xcheck.tape.data import Array
 from xcheck.tape.protocol import Replay
-from xcheck.tape.training import LOSS, Turn
+from xcheck.tape.training import LOSS
+from xcheck.training.idle import Names, without_idle_gradients
 from xcheck.training.lockstep import Lockstep, Moment
 from xcheck.training.runs import gradient_gaps, step_gradient_gaps
-from xcheck.training.state import state_findings
+from xcheck.training.state import judge_buffers
 from xcheck.training.taped import Taped, judge_step
 
 _JITTER = 1e-6
@@ -68,66 +70,62 @@ class Stepped:
     def _judgement(self) -> Judgement:
         return judge_step(*self.tapes, self.lockstep.bridge.map, self.lockstep.images)
 
-    def tally(self) -> Tally:
-        tally = Tally()
-        self._judgement.tell(tally, {})
-        found = [finding for finding, _ in tally.findings]
-        is_tainted = bool(tally.doubts) or any(finding.phase == "forward" for finding in found)
-        found += state_findings(self._judgement.judged, *self.tapes, is_tainted=is_tainted)
-        tally.findings = [(self._dated(finding), None) for finding in found]
-        for taped in self.tapes:
-            tally.doubts += [
-                f"{taped.run.name}: {words} could not be followed" for words in taped.step.tape.unseen
-            ]
-        return tally
+    def tally(self, trained: Names) -> Tally:
+        """`trained` are each side's weights that get a gradient."""
+        judged, told = self._judgement.judged, Tally()
+        self._judgement.tell(told, {})
+        told = without_idle_gradients(told, judged.pair, trained, cache(partial(self._trains_alike, trained)))
+        is_tainted = bool(told.doubts) or any(finding.phase == "forward" for finding, _ in told.findings)
+        buffers = judge_buffers(judged, *self.tapes, is_tainted=is_tainted)
+        unseen = [
+            f"{t.run.name}: {words} could not be followed" for t in self.tapes for words in t.step.tape.unseen
+        ]
+        return replace(
+            told,
+            findings=[(self._dated(finding), None) for finding, _ in (*told.findings, *buffers.findings)],
+            doubts=[*told.doubts, *buffers.doubts, *unseen],
+        )
 
-    def has_same_gradients(self, names: tuple[Collection[str], Collection[str]]) -> bool:
-        """In float64, for these weights of each side."""
+    def wide_gradients(self, names: Names) -> list[dict[str, Array]]:
+        """Each side's, in float64 and with the same masks, for these of its weights."""
         pair, found = self._judgement.judged.pair, []
         for run, own in zip((pair.reference, pair.port), names, strict=True):
             result = run.replay(replace(_backward(run.graph, own), wide=True))
             found.append(dict(zip(own, result.gradients or (), strict=False)))
-        gaps = gradient_gaps(self.lockstep.bridge.gradients(found[0]), found[1])
-        return bool(gaps) and max(gaps.values()) < FAINT
+        return found
+
+    def _trains_alike(self, trained: Names) -> bool:
+        theirs, ours = self.wide_gradients(trained)
+        gaps = gradient_gaps(self.lockstep.bridge.gradients(theirs), ours)
+        return bool(gaps) and all(gap < FAINT for gap in gaps.values())
 
     def _dated(self, finding: Finding) -> Finding:
         """A reduction does not change in mid-run; a coefficient that does may match two counts by chance."""
         is_doubtful = finding.cause == "loss-reduction" and self.step > 1
         return replace(finding, step=self.step, confirmed=finding.confirmed and not is_doubtful)
 
-    def repeating(self, first: "Stepped") -> Finding | None:
-        """If a side draws the same numbers in every step, the same step twice gives the same loss."""
-        if not any(now.draws == then.draws for now, then in zip(self.tapes, first.tapes, strict=True)):
-            return None
-        lockstep, batch = self.lockstep, self.lockstep.course.batch(0)
-        turns = (
-            Turn(batch, lockstep.bridge.start),
-            Turn(lockstep.images.for_port(batch), lockstep.begin(lockstep.bridge.start)),
-        )
-        repeats = [
-            t.turn(turn).loss == t.turn(turn).loss for t, turn in zip(lockstep.trainers, turns, strict=True)
-        ]
-        if (
-            sum(repeats) != 1
-            or (taped := first.tapes[repeats.index(True)]).draws != self.tapes[repeats.index(True)].draws
-        ):
-            return None
-        return repeated_finding(taped.run, taped.run.graph.random_nodes()[0], "in every step", step=1)
-
-    def later_tally(self) -> Tally:
+    def later_tally(self, trained: Names) -> Tally:
         """The untouched results lie apart. If the recordings agree, one does not speak for its step."""
-        tally = self.tally() if self.has_losses else Tally(doubts=[f"step {self.step} could not be recorded"])
-        if not tally.findings and not tally.doubts:
-            found = self._other_loss() or self._other_gradient()
-            tally.findings += [(found, None)] if found else []
-        return tally
+        if not self.has_losses:
+            return Tally(doubts=[f"step {self.step} could not be recorded"])
+        tally = self.tally(trained)
+        if tally.findings or tally.doubts:
+            return tally
+        if self.is_masked and not all(self.lockstep.draws):
+            return Tally(
+                doubts=[f"dropout begins in step {self.step}, so its untouched results cannot be compared"]
+            )
+        theirs, ours = (replace(taped, run=with_nothing_dropped(taped.run)) for taped in self.tapes)
+        kept = replace(self, tapes=(theirs, ours))
+        found = kept._other_loss() or kept._other_gradient() or kept._other_buffer()
+        return Tally([(found, None)] if found else [])
 
     def _other_loss(self) -> Finding | None:
         assert self.moments
         theirs, ours = (moment.turned.loss or 0.0 for moment in self.moments)
         recorded = [taped.loss for taped in self.tapes]
         allowed = max(_LEAST * max(abs(theirs), abs(ours)), 2 * FAULT_SCORE * abs(recorded[0] - recorded[1]))
-        if abs(theirs - ours) <= allowed:
+        if abs(theirs - ours) <= allowed < np.inf:
             return None
         side = int(abs(ours - recorded[1]) >= abs(theirs - recorded[0]))
         summary = f"the port's step returns {ours:.6g} and the reference's {theirs:.6g}"
@@ -142,7 +140,7 @@ class Stepped:
         across = step_gradient_gaps(self.lockstep, *self.moments)
         (theirs, first), (ours, second) = map(self._against_own_tape, (0, 1))
         noise = max(first, second)
-        if max(across.values(), default=0) <= 2 * FAULT_SCORE * noise:
+        if max(across.values(), default=0) <= 2 * FAULT_SCORE * noise < np.inf:
             return None
         name = max(across, key=across.__getitem__)
         if max(theirs, ours) > across[name] / 10:
@@ -151,6 +149,23 @@ class Stepped:
         else:
             finding = self._finding(1, "gradient", name, None, "the losses agree, and this gradient does not")
         return replace(finding, error=across[name], rounding=noise)
+
+    def _other_buffer(self) -> Finding | None:
+        assert self.moments
+        bridge, (theirs, ours) = self.lockstep.bridge, self.moments
+        recorded = [{n: taped.run.graph.values[t] for n, t in taped.state.items()} for taped in self.tapes]
+        for name in (name for name in recorded[1] if recorded[0].keys() & bridge.map.sources(name)):
+            new = {n: x.reshape(theirs.before[n].shape) for n, x in recorded[0].items()}
+            [wanted], [taped] = (bridge.values(x, [name]).values() for x in (theirs.turned.weights, new))
+            error = relative(wanted, ours.turned.weights[name])
+            # The recordings show the rounding only of a buffer that was judged in float64.
+            is_judged = len(bridge.map.sources(name)) == 1
+            rounding = relative(taped, recorded[1][name].reshape(taped.shape)) if is_judged else 0.0
+            if not error <= max(_LEAST, 2 * FAULT_SCORE * rounding) < np.inf:
+                summary = "the step stores another value when it runs as a whole"
+                finding = self._finding(1, "state", name, COMPILED_STEP if self.step else None, summary)
+                return replace(finding, error=error, rounding=rounding)
+        return None
 
     def _against_own_tape(self, side: int) -> tuple[float, float]:
         """How far the step's gradient is from its recording's, and how far rounding could move it.
@@ -190,10 +205,9 @@ def _backward(graph: Graph, names: Collection[str]) -> Replay:
 
 def record_step(plain: Pair, lockstep: Lockstep, step: int, *, turns: bool = False) -> Stepped:
     """From the reference's weights at that step. With `turns`, the step is also run untouched."""
-    start = lockstep.bridge.start
-    moments = deque(lockstep.steps(step + 1, start), 1).pop() if turns else None
-    earlier = deque(lockstep.steps(step, start), 1)
-    weights = earlier[0][0].turned.weights if earlier else start
+    moments = deque(lockstep.steps(step + 1), 1).pop() if turns else None
+    earlier = deque(lockstep.steps(step), 1)
+    weights = earlier[0][0].turned.weights if earlier else lockstep.bridge.start
     batch = lockstep.course.batch(step)
 
     def record(side: int) -> Taped:
@@ -201,7 +215,8 @@ def record_step(plain: Pair, lockstep: Lockstep, step: int, *, turns: bool = Fal
         given = lockstep.images.for_port(batch) if side else batch
         written = lockstep.bridge.values(weights) if side else weights
         recorded = trainer.record(given, written, 1 / lockstep.scale if side else 1.0)
-        return Taped.of(run, trainer, given, lockstep.course.inputs, recorded)
+        taped = Taped.of(run, trainer, given, lockstep.course.inputs, recorded)
+        return taped.without_penalties() if any(lockstep.penalties) else taped
 
     return Stepped(
         lockstep, step, both(partial(record, 0), partial(record, 1), at_once=lockstep.is_remote), moments

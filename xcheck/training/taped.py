@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from xcheck.engine.edges import Images
 from xcheck.engine.graph import Graph
 from xcheck.engine.judging import Judgement, judge_pair
-from xcheck.engine.masks import Recorded
+from xcheck.engine.masks import Recorded, with_constants
 from xcheck.engine.pair import Pair
 from xcheck.engine.runs import Run
 from xcheck.tape.data import Tape
@@ -45,6 +47,18 @@ class Taped:
     def draws(self) -> list[bytes]:
         graph = self.run.graph
         return [graph.values[n.outputs[0]].tobytes() for n in graph.random_nodes() if n.kind == "random"]
+
+    def without_penalties(self) -> "Taped":
+        """With 0 for each term of the loss that comes from the weights alone."""
+        graph = self.run.graph
+        terms = {
+            tensor: np.zeros_like(graph.values[tensor])
+            for node in (graph.nodes[at] for at in graph.live)
+            if node.outside and node.kind in ("add", "sub", "move") and not graph.data.isdisjoint(node.inputs)
+            for tensor in node.inputs
+            if tensor in graph.weighted and tensor not in graph.data and graph.values[tensor].size == 1
+        }
+        return replace(self, run=with_constants(self.run, terms)) if terms else self
 
     @property
     def state(self) -> dict[str, int]:

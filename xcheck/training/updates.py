@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from xcheck.engine.measure import FAULT_SCORE, UNIT, distance, is_broken, norm, ratio
+from xcheck.engine.measure import FAULT_SCORE, UNIT, distance, norm, ratio
 from xcheck.tape.data import Array, Shape
 from xcheck.training.bridge import Bridge
 from xcheck.training.lockstep import Arrays, Moment
@@ -17,7 +17,8 @@ _FLOOR = 6e-5
 _CLIP_SLACK = 1e-6
 """What PyTorch adds to the norm when it clips."""
 _NEVER_CLIPPED = 0.05
-_ELEMENTS, _OUTLIERS = 4096, 0.01
+_FEW = 0.01
+"""So small a share of a probe's elements may differ because two terms cancel in them."""
 _TRACED_AFTER = 32
 
 
@@ -36,6 +37,21 @@ class Gap:
     is_broken: bool
 
 
+@dataclass(frozen=True)
+class Outliers:
+    """A few elements of a tensor that changed otherwise. They are a gap unless rounding explains them."""
+
+    gap: Gap
+    places: Array
+    wanted: Array
+    got: Array
+
+    def are_rounding(self, jittered: Array) -> bool:
+        """`jittered` is the port's change of that tensor when its gradients are off by rounding."""
+        noise = abs(jittered.reshape(-1)[self.places] - self.got)
+        return bool(((abs(self.got - self.wanted) <= FAULT_SCORE * noise) & np.isfinite(noise)).all())
+
+
 @dataclass
 class Updates:
     """What a run has shown so far. With `by_element`, every scale within a tensor counts alike."""
@@ -43,6 +59,7 @@ class Updates:
     bridge: Bridge
     by_element: bool = False
     gaps: dict[str, Gap] = field(default_factory=dict)
+    outliers: list[Outliers] = field(default_factory=list)
     moved: tuple[set[str], set[str]] = field(default_factory=lambda: (set(), set()))
     """Each side's own tensors that ever changed."""
     graded: tuple[set[str], set[str]] = field(default_factory=lambda: (set(), set()))
@@ -70,10 +87,8 @@ class Updates:
         floor += clip_error(x.shape for x in ours.given.values()) * (total > _NEVER_CLIPPED)
         for name in expected.keys() & changes[1].keys() - self.gaps.keys() - set(skipped):
             wanted, got, weight = expected[name], changes[1][name], ours.before[name]
-            if self.by_element:
-                wanted, got, weight = (x.reshape(-1)[:_ELEMENTS] for x in (wanted, got, weight))
-            if gap := self._gap(name, wanted, got, weight, floor):
-                self.gaps[name] = gap
+            judge = self._judge_elements if self.by_element and name in self.graded[1] else self._judge_whole
+            judge(name, wanted.ravel(), got.ravel(), weight.ravel(), floor)
         self.count += 1
 
     def traces(self) -> list[Trace]:
@@ -84,23 +99,32 @@ class Updates:
         found = (self.gaps[name] for name in names if name in self.gaps)
         return min(found, key=lambda gap: (gap.step, -ratio(gap.error, gap.rounding)), default=None)
 
-    def _gap(self, name: str, wanted: Array, got: Array, weight: Array, floor: float) -> Gap | None:
-        if is_broken(wanted):
-            return None
-        if self.by_element:
-            # Momentum may cancel to nothing, but carries the rounding of its largest value.
-            size = self._peaks[name] = np.maximum(self._peaks.get(name, 0), abs(wanted))
-            noise = np.maximum(UNIT * (abs(weight) + size), floor * size) + 1e-30
-            if np.mean(wrong := ~(abs(got - wanted) <= FAULT_SCORE * noise)) <= _OUTLIERS:
-                return None
-            scale = np.maximum(size, abs(got))[wrong]
-            error, rounding = (float(np.median(x[wrong] / scale)) for x in (abs(got - wanted), noise))
-        else:
-            gap, length = distance(wanted, got), norm(wanted)
-            allowed = max(UNIT * (norm(weight) + length), floor * length)
-            if gap <= FAULT_SCORE * allowed:
-                return None
+    def _judge_whole(self, name: str, wanted: Array, got: Array, weight: Array, floor: float) -> None:
+        gap, length = distance(wanted, got), norm(wanted)
+        allowed = max(UNIT * (norm(weight) + length), floor * length)
+        if not gap <= FAULT_SCORE * allowed < np.inf:
             error, rounding = (ratio(x, length or norm(got)) for x in (gap, allowed))
+            self.gaps[name] = self._gap(name, wanted, got, weight, error, rounding)
+
+    def _judge_elements(self, name: str, wanted: Array, got: Array, weight: Array, floor: float) -> None:
+        # Momentum may cancel to nothing, but carries the rounding of its largest value.
+        size = self._peaks[name] = np.fmax(self._peaks.get(name, 0), abs(wanted))
+        noise = np.maximum(UNIT * (abs(weight) + size), floor * size) + 1e-30
+        wrong = np.flatnonzero(~(abs(got - wanted) < FAULT_SCORE * noise))
+        wrong = wrong[np.isfinite(got[wrong]) | np.isfinite(wanted[wrong])]
+        if not wrong.size:
+            return
+        scale = np.maximum(size[wrong], abs(got[wrong]))
+        error, rounding = (
+            float(np.median(x / scale)) for x in (abs(got[wrong] - wanted[wrong]), noise[wrong])
+        )
+        gap = self._gap(name, wanted, got, weight, np.inf if np.isnan(error) else error, rounding)
+        if wrong.size > _FEW * wanted.size:
+            self.gaps[name] = gap
+        else:
+            self.outliers.append(Outliers(gap, wrong, wanted[wrong], got[wrong]))
+
+    def _gap(self, name: str, wanted: Array, got: Array, weight: Array, error: float, rounding: float) -> Gap:
         factor, share = _factor(wanted, got) if wanted.size > 1 else None, _factor(weight, got - wanted)
         return Gap(self.count, name, error, rounding, factor, share or np.nan, not np.isfinite(got).all())
 

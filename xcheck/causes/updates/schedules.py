@@ -55,6 +55,14 @@ def by_ratios(ratios: Array) -> Diagnosis:
     return Diagnosis(summary=summary, fix="use the reference's learning rate at every step")
 
 
+def by_factor(step: int, factor: float) -> Diagnosis:
+    share = f"{abs(factor - 1):.2%} {'above' if factor > 1 else 'below'}"
+    summary = f"the schedules begin alike, but at step {step} the port's rate is {share} the reference's"
+    return Diagnosis(
+        summary=summary, fix="use the reference's length of warm-up, its peak and what follows it"
+    )
+
+
 def apart(first: float, second: float) -> tuple[str, str]:
     """Two numbers, with enough digits to show that they differ."""
     digits = next((n for n in range(3, 6) if f"{first:.{n}g}" != f"{second:.{n}g}"), 3)
