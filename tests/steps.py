@@ -24,6 +24,16 @@ def adam(model):
     return torch.optim.Adam(model.parameters(), 1e-2)
 
 
+def scheduled(optimizer_of, factor_of):
+    def scheduled_of(model):
+        optimizer = optimizer_of(model)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor_of)
+        optimizer.register_step_post_hook(lambda *_: schedule.step())
+        return optimizer
+
+    return scheduled_of
+
+
 def entropy(model, x, y, step):
     return F.cross_entropy(model(x), y)
 

@@ -1,15 +1,14 @@
-import jax
-import jax.numpy as jnp
 import keras
-import optax
 import pytest
 import tensorflow as tf
 import torch
 import torch.nn.functional as F
 from flax import nnx
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import xcheck
+from other_steps import Flax, flax_stepping, in_keras
 from ports import assert_clean, code_of, compare, net, normal, only
 from steps import X, Y, mlp, stepping, train, when
 
@@ -87,48 +86,7 @@ def test_other_randomness_is_inconclusive_at_its_line():
     assert report.verdict == "inconclusive" and "test_masks.py:" in report.doubts[0], str(report)
 
 
-class Flax(nnx.Module):
-    def __init__(self, rate):
-        rngs = nnx.Rngs(0)
-        self.first, self.last = nnx.Linear(6, 12, rngs=rngs), nnx.Linear(12, 3, rngs=rngs)
-        self.drop = nnx.Dropout(rate, deterministic=True, rngs=rngs)
-
-    def __call__(self, x, training=False):
-        return self.last(jnp.tanh(self.drop(self.first(x), deterministic=not training)))
-
-
-def flax_step(model):
-    optimizer = nnx.Optimizer(model, optax.sgd(0.05, momentum=0.9), wrt=nnx.Param)
-
-    @nnx.jit
-    def step(model, optimizer, x, y):
-        def loss_of(model):
-            return optax.softmax_cross_entropy_with_integer_labels(model(x, True), y).mean()
-
-        loss, gradients = nnx.value_and_grad(loss_of)(model)
-        optimizer.update(model, gradients)
-        return loss
-
-    return jax.tree_util.Partial(step, model, optimizer)
-
-
-def in_keras(rate):
-    layers = keras.layers
-    model = keras.Sequential(
-        [
-            keras.Input((6,)),
-            layers.Dense(12),
-            layers.Dropout(rate),
-            layers.Activation("tanh"),
-            layers.Dense(3),
-        ]
-    )
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.SGD(0.05, momentum=0.9), loss)
-    return model
-
-
-@pytest.mark.parametrize(("build", "make_step"), [(Flax, flax_step), (in_keras, "train_on_batch")])
+@pytest.mark.parametrize(("build", "make_step"), [(Flax, flax_stepping()), (in_keras, "train_on_batch")])
 def test_masks_cross_frameworks(build, make_step):
     def check(rate):
         steps = stepping(), make_step
@@ -139,14 +97,15 @@ def test_masks_cross_frameworks(build, make_step):
     assert when(only(check(0.75))) == (0, "forward", "dropout-rate")
 
 
-def test_a_python_value_that_tracing_froze():
+@pytest.mark.parametrize("rate", [0.0, 0.5])
+def test_a_python_value_that_tracing_froze(rate):
     def frozen(model):
         optimizer, count = keras.optimizers.SGD(0.05, momentum=0.9), [0]
 
         @tf.function
         def traced(x, y):
             with tf.GradientTape() as tape:
-                terms = tf.nn.sparse_softmax_cross_entropy_with_logits(y, model(x))
+                terms = tf.nn.sparse_softmax_cross_entropy_with_logits(y, model(x, training=True))
                 loss = tf.reduce_mean(terms) / (1 + count[0])
             optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
             return loss
@@ -160,10 +119,89 @@ def test_a_python_value_that_tracing_froze():
 
     annealed = stepping(lambda model, x, y, step: F.cross_entropy(model(x), y) / (1 + step))
     report = xcheck.compare(
-        mlp().eval(), in_keras(0.0), X, step=(annealed, frozen), targets=Y, weights="copy"
+        mlp(nn.Dropout(rate)).eval(),
+        in_keras(rate),
+        X,
+        step=(annealed, frozen),
+        targets=Y,
+        steps=3,
+        weights="copy",
     )
     finding = only(report)
     assert when(finding) == (1, "loss", "compiled-step") and "tape.gradient" in code_of(finding)
+
+
+@pytest.mark.parametrize(
+    ("weight_of", "rngs_of", "found"),
+    [
+        (lambda count: 1 / (1 + count), lambda count: None, (1, "loss", "compiled-step")),
+        (lambda count: 1, nnx.Rngs, (1, "forward", "repeated-draw")),
+    ],
+)
+def test_a_python_value_that_jit_froze_beside_dropout(weight_of, rngs_of, found):
+    reference = stepping(lambda model, x, y, step: F.cross_entropy(model(x), y) * weight_of(step))
+    steps = reference, flax_stepping(weight_of=weight_of, rngs_of=rngs_of)
+    models = mlp(nn.Dropout(0.5)).eval(), Flax(0.5)
+    assert when(only(xcheck.compare(*models, X, step=steps, targets=Y, steps=3, weights="copy"))) == found
+
+
+@pytest.mark.parametrize("port", [nn.Dropout(0.5), ByHand(0.5, 2)])
+def test_a_loss_that_differs_in_one_step_only(port):
+    odd = stepping(lambda model, x, y, step: F.cross_entropy(model(x), y) * (1.1 if step == 2 else 1))
+    finding = only(train(stepping(), odd, (mlp(nn.Dropout(0.5)), mlp(port))))
+    assert (finding.step, finding.phase) == (2, "loss")
+
+
+def test_a_term_that_only_two_different_masks_give():
+    def ramped(length):
+        def loss_of(model, x, y, step):
+            first, second = model(x), model(x)
+            return F.cross_entropy(first, y) + min(step / length, 1) * F.mse_loss(first, second)
+
+        return stepping(loss_of)
+
+    finding = only(train(ramped(2), ramped(3), (mlp(nn.Dropout()), mlp(nn.Dropout()))))
+    assert (finding.step, finding.phase) == (1, "loss")
+
+
+def test_a_returned_loss_beside_dropout():
+    def doubled(model):
+        step = stepping()(model)
+        return lambda x, y: 2 * step(x, y)
+
+    assert when(only(train(stepping(), doubled, (mlp(nn.Dropout()), mlp(nn.Dropout()))))) == (0, "loss", None)
+
+
+def test_masks_of_both_senses_in_one_model():
+    def model():
+        def forward(m, x):
+            x = m.first(x)
+            if m.training:
+                x = x * (torch.rand_like(x) < 0.9) * (torch.rand_like(x) >= 0.6)
+                x = x.masked_fill(torch.full_like(x, 0.2).bernoulli().bool(), 0)
+            return m.last(F.dropout(x.tanh(), 0.7, m.training))
+
+        return net(forward, first=nn.Linear(6, 12), last=nn.Linear(12, 3))
+
+    report = train(stepping(), stepping(), (model(), model()))
+    assert_clean(report)
+    assert not report.not_compared and max(report.drifts[0].weights) < 1e-6
+
+
+def test_dropout_inside_fused_and_recomputed_layers():
+    def model():
+        def forward(m, x):
+            x = m.rnn(x[:, None].expand(-1, 2, -1))[0]
+            return m.out(checkpoint(m.block, x, use_reentrant=False)[:, -1])
+
+        block = nn.TransformerEncoderLayer(4, 2, 8, 0.2, batch_first=True)
+        return net(forward, rnn=nn.GRU(6, 4, 2, dropout=0.3), block=block, out=nn.Linear(4, 3))
+
+    def shifted(model):
+        torch.rand(1)
+        return stepping()(model)
+
+    assert_clean(train(stepping(), shifted, (model(), model()), steps=2))
 
 
 class Repeating(nn.Module):

@@ -7,7 +7,7 @@ from torch import nn
 
 import xcheck
 from ports import assert_clean, code_of, net, normal, only
-from steps import X, Y, adam, averaging, entropy, mlp, sgd, stepping, train, when, with_average
+from steps import X, Y, adam, averaging, entropy, mlp, scheduled, sgd, stepping, train, when, with_average
 from xcheck.errors import XcheckError
 
 
@@ -332,7 +332,8 @@ def test_what_a_step_does_with_its_micro_batches_after_the_boundary():
     assert_clean(train(stepping(), gathering()))
     assert when(only(train(stepping(), gathering(clears=False)))) == (1, "gradient", "stale-gradient")
     assert when(only(train(stepping(), gathering(adds=False)))) == (0, "gradient", None)
-    assert train(stepping(), gathering(shares=(0.5, 0.1))).verdict == "inconclusive"
+    for share in (0.1, 0.48):
+        assert train(stepping(), gathering(shares=(0.5, share))).verdict == "inconclusive"
 
 
 def test_an_optimizer_behind_a_scaled_loss_is_fitted_in_true_gradients():
@@ -351,22 +352,14 @@ def test_decay_in_the_loss_or_in_the_optimizer():
     decaying = stepping(optimizer_of=lambda m: torch.optim.SGD(m.parameters(), 0.05, 0.9, weight_decay=0.01))
     report = train(decaying, penalising(0.01))
     assert_clean(report)
-    assert "the optimizers alone" in report.not_compared[-1]
+    assert "in its loss" in report.notes[-1] and not report.not_compared
     assert train(decaying, penalising(0.02)).verdict == "diverged"
     assert when(only(train(stepping(), penalising(0.01)))) == (0, "gradient", None)
 
 
-def test_a_schedule_may_do_anything_after_the_last_step():
-    def scheduled(later):
-        def optimizer_of(model):
-            optimizer = sgd(model)
-            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: later if step > 2 else 1)
-            optimizer.register_step_post_hook(lambda *_: schedule.step())
-            return optimizer
-
-        return stepping(optimizer_of=optimizer_of)
-
-    assert_clean(train(scheduled(1), scheduled(0.3), steps=3))
+def test_schedules_that_part_after_the_last_step():
+    port = stepping(optimizer_of=scheduled(sgd, lambda step: 0.3 if step > 2 else 1))
+    assert when(only(train(stepping(), port, steps=3))) == (3, "update", "lr-schedule")
 
 
 def test_a_bias_before_a_norm_is_not_taken_for_frozen():

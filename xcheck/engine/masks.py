@@ -136,6 +136,12 @@ def _is_one_when_low(run: Run, draw: _Draw) -> bool:
     return all(mask.all() for mask in run.replay(Replay(nodes, {draw.drawn: low}, (draw.mask,))).values)
 
 
+def drops_twice(run: Run) -> bool:
+    """Whether two masks fall on the same values, as in R-Drop. With nothing dropped, the two are one."""
+    values = [value.tobytes() for value in _undropped(run, _draws(run)).values()]
+    return len(set(values)) < len(values)
+
+
 def has_unique_masks(graph: Graph) -> bool:
     """Whether its masks could not come again by chance."""
     masks = (_mask_of(graph, at) for at in graph.live if graph.nodes[at].kind == "random")

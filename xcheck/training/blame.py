@@ -20,6 +20,7 @@ from xcheck.training.lockstep import Lockstep
 from xcheck.training.runs import RealRun
 from xcheck.training.taped import Taped
 from xcheck.training.updates import Gap, Updates, clip_error
+from xcheck.training.warmup import LARGE
 
 _FAINT = 5e-3
 """An unexplained gap below this may be the rounding of a beta that is very close to 1."""
@@ -67,10 +68,10 @@ class Blame:
                 break
 
     def report_warm_up(self, updates: Updates) -> None:
-        """What only the later steps of a warm-up show."""
+        """What only the warm-up probe shows."""
         names = [name for name in self.bridge.shapes if name in updates.gaps]
         gap = updates.first(names)
-        if gap and gap.factor and abs(gap.factor - 1) > gap.rounding:
+        if gap and gap.step >= len(LARGE) and gap.factor and abs(gap.factor - 1) > gap.rounding:
             self.add(
                 "update",
                 gap.step,
@@ -81,7 +82,9 @@ class Blame:
                 _PROBE,
             )
         elif not self._report_faint_decay(updates, gap.step + 1 if gap else updates.count) and gap:
-            self.add("update", gap.step, names, None, _UNEXPLAINED, gap, _PROBE)
+            large = "the updates differ once a weight is large, as when only one side clamps or constrains it"
+            diagnosis = replace(_UNEXPLAINED, summary=large) if gap.step < len(LARGE) else _UNEXPLAINED
+            self.add("update", gap.step, names, None, diagnosis, gap, _PROBE)
 
     def add(
         self,

@@ -29,7 +29,7 @@ class Probe(Protocol):
     resets: bool
     """The weights are written before every step, and not only before the first."""
 
-    def weights(self) -> Mapping[str, Array]: ...
+    def weights(self, step: int) -> Mapping[str, Array]: ...
 
     def gradients(self, step: int) -> Mapping[str, Array]: ...
 
@@ -55,7 +55,7 @@ class Ladder:
         self._weights[::16], self._scales[::16] = 0.5, 10 ** draw.uniform(-10, -7, len(kinds[::16]))
         self._loudness = 10 ** draw.uniform(-4, 3, _PERIOD) * (kinds != 2)
 
-    def weights(self) -> dict[str, Array]:
+    def weights(self, step: int = 0) -> dict[str, Array]:
         return self._spread(self._weights)
 
     def gradients(self, step: int) -> dict[str, Array]:

@@ -1,8 +1,10 @@
 """The steps after the first. All run untouched; recording one repeats all before it, so few are recorded."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from xcheck.engine.masks import has_unique_masks, repeated_finding
+from xcheck.engine.masks import drops_twice, has_unique_masks, repeated_finding
 from xcheck.engine.pair import Pair
 from xcheck.engine.tally import Tally, listed
 from xcheck.tape.training import Turn
@@ -11,6 +13,8 @@ from xcheck.training.runs import RealRun
 from xcheck.training.steps import Stepped, record_step
 
 _MOST_LOOKS = 3
+_MOST_MASKED = 16
+"""How many steps are recorded of a loss that compares two masks."""
 _USUAL_GAPS = 2e-5, 3e-4, 2e-5
 """Of the float32 loss, gradient and buffers."""
 _MARGIN = 8
@@ -19,17 +23,19 @@ _MARGIN = 8
 def judge_later_steps(plain: Pair, lockstep: Lockstep, real: RealRun, first: Stepped) -> Tally:
     if not first.is_masked:
         return _untouched(plain, lockstep, real)
-    found = _untouched(plain, lockstep, real) if all(lockstep.draws) else Tally()
-    if not (found.findings or found.doubts):
-        found = _with_masks(plain, lockstep, real, first)
-    if all(lockstep.draws):
+    if not all(lockstep.draws):
+        found = _with_masks(plain, lockstep, real, first, 0)
+        words = "the steps' own losses and gradients, since their masks cannot be made the same"
+        if plain.reference.is_stored:
+            found.not_compared.append(words)
+        elif not found.findings:
+            found.doubts.append(f"not compared: {words}")
         return found
-    words = "the losses and gradients of the steps as they run, since their masks cannot be made the same"
-    if plain.reference.is_stored:
-        return Tally(found.findings, doubts=found.doubts, not_compared=[words])
-    return Tally(
-        found.findings, doubts=found.doubts or ([] if found.findings else [f"not compared: {words}"])
-    )
+    early = _MOST_MASKED if drops_twice(first.tapes[0].run) else 0
+    found = _untouched(plain, lockstep, real)
+    if found.findings or found.doubts:
+        return found
+    return replace(_with_masks(plain, lockstep, real, first, early), notes=found.notes)
 
 
 def _untouched(plain: Pair, lockstep: Lockstep, real: RealRun) -> Tally:
@@ -60,20 +66,27 @@ def _suspects(real: RealRun) -> list[int]:
     return found
 
 
-def _with_masks(plain: Pair, lockstep: Lockstep, real: RealRun, first: Stepped) -> Tally:
-    """What shows only when something is dropped. If the last step differs, the first that does is sought."""
+def _with_masks(plain: Pair, lockstep: Lockstep, real: RealRun, first: Stepped, early: int) -> Tally:
+    """What shows only when something is dropped: in the `early` steps, and in the last.
+
+    If the last one differs, the first that does is sought.
+    """
     low, high, found = 0, len(real.rows), None
-    step = high - 1
     is_unique = has_unique_masks(first.tapes[0].run.graph)
-    while low < step < high:
+    while low + 1 < high:
+        step = low + 1 if low < early else (low + high) // 2 if found else high - 1
         later = record_step(plain, lockstep, step)
         tally = later.tally(real.updates.graded)
         is_unique |= any(now.draws == then.draws for now, then in zip(later.tapes, first.tapes, strict=True))
         low, high, found = (low, step, tally) if tally.findings or tally.doubts else (step, high, found)
-        step = (low + high) // 2
     if found:
         return Tally(found.findings, doubts=found.doubts)
-    return _repeated_masks(lockstep, first) if is_unique else Tally()
+    found = _repeated_masks(lockstep, first) if is_unique else Tally()
+    if 0 < early < high - 2:
+        found.not_compared.append(
+            f"what differs between two masks of one tensor, in steps {early + 1} to {high - 2}"
+        )
+    return found
 
 
 def _repeated_masks(lockstep: Lockstep, first: Stepped) -> Tally:

@@ -68,7 +68,7 @@ class Lockstep:
 
     def steps(self, count: int, probe: Probe | None = None) -> Iterator[tuple[Moment, Moment]]:
         """It ends after a step that raised. Only two steps are held at a time."""
-        start = {**self.bridge.start, **(probe.weights() if probe else {})}
+        start = {**self.bridge.start, **(probe.weights(0) if probe else {})}
         held: Arrays = self.begin(start)
         last: Arrays = {}
         theirs = self._lead(0, start, probe) if count else None
@@ -87,7 +87,7 @@ class Lockstep:
 
     def _lead(self, step: int, held: Arrays, probe: Probe | None) -> Moment:
         given = self.bridge.consistent(probe.gradients(step)) if probe else {}
-        written = probe.weights() if probe and probe.resets else {}
+        written = probe.weights(step) if probe and probe.resets else {}
         before, penalty = {**held, **written}, self.penalties[0]
         passed = _penalised(given, before, penalty)
         turned = self.trainers[0].turn(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -33,9 +34,13 @@ def ladder_run(
 
 def warm_up_run(lockstep: Lockstep, real: RealRun, tape: Tape) -> Probed:
     """`tape` is that of one step."""
-    probe = WarmUp(_shapes(lockstep, real), lockstep.course.steps, tape, resets=not real.ignores_writes)
     others = lockstep.bridge.shapes.keys() - real.updates.graded[1]
-    updates, told = _run(lockstep, probe, probe.most, others, lambda theirs: probe.goes_on(theirs.changes()))
+    make = partial(WarmUp, _shapes(lockstep, real), lockstep.course.steps, tape)
+    probe = make(resets=True)
+    updates, told = _run(lockstep, probe, probe.most, others, probe.goes_on)
+    if probe.is_overwritten:
+        probe = make(resets=False)
+        updates, told = _run(lockstep, probe, probe.most, others, probe.goes_on)
     if not told.doubts and (unfinished := probe.unfinished()):
         count, needed = unfinished
         if needed:
@@ -55,7 +60,7 @@ def _run(
     probe: Probe,
     steps: int,
     skipped: Collection[str],
-    goes_on: Callable[[Moment], bool] | None = None,
+    goes_on: Callable[[Moment, Moment], bool] | None = None,
 ) -> Probed:
     """With `goes_on`, the run ends when that says so, or at the first gap."""
     updates, told = Updates(lockstep.bridge, by_element=True), Tally()
@@ -65,7 +70,7 @@ def _run(
             told.doubts.append(f"{words}, so the optimizers are not probed from there on")
             break
         updates.add(*moments, skipped)
-        if goes_on and (updates.gaps or not goes_on(moments[0])):
+        if goes_on and (not goes_on(*moments) or updates.gaps):
             break
     if updates.outliers and not updates.gaps:
         _settle_outliers(lockstep, probe, updates, told)

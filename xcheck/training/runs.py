@@ -43,8 +43,6 @@ class RealRun:
     """A sample of the reference's parameters after each step, in the port's tensors."""
     ending: tuple[int, Failure | str] | None = None
     """The side that cut the run short, with its exception, or with what is wrong."""
-    ignores_writes: bool = False
-    """The port keeps its own copy of the weights."""
 
 
 NO_LOSS, NO_GRADIENT, NOT_FINITE = "no loss", "no gradient", "not finite"
@@ -68,7 +66,6 @@ def real_run(lockstep: Lockstep, state: Collection[str], steps: int | None = Non
                 run.carried[side] = run.carried[side] or step
                 run.is_stale[side] |= not moved[side].isdisjoint(moment.turned.carried)
             moved[side] = {n for n in moment.given if (moment.before[n] != moment.turned.weights[n]).any()}
-        run.ignores_writes |= ours.turned.ignored_writes
         run.rows.append(_row(lockstep, theirs, ours, state))
         run.updates.add(theirs, ours, state)
         tracer = run.updates.tracers[1]

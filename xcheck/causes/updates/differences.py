@@ -77,6 +77,12 @@ def _restated(side: Fitted) -> Iterator[Fitted]:
         others += [side.readings.solved(side.fit.but(**settings)) for settings in forms.corrections(update)]
     if update.kind == "rmsprop" and not update.momentum:
         others.append(side.readings.solved(side.fit.but(kind="adam", eps_place="early")))
+    if update.kind == "sgd" and update.rate_inside and (rates := side.fit.rates) is not None and rates[0]:
+        # PyTorch dampens every gradient but the first, which is like a rate that drops after one step.
+        dampening = float(f"{1 - rates[-1] / rates[0]:.4g}")
+        others += [side.readings.solved(side.fit.but(rate_inside=False, dampening=dampening))] * (
+            0 < dampening < 1
+        )
     reformed = [other.but(**settings) for other in others for settings in forms.decay_forms(other)]
     if update.kind == "sgd" and update.momentum:  # Faint decay looks alike in any form, at another rate.
         reformed = [refined(side.readings.part(_STEPS), other) for other in reformed]

@@ -11,7 +11,6 @@ from xcheck.engine.measure import UNIT
 from xcheck.engine.tally import listed
 from xcheck.tape.data import Array
 from xcheck.training.traces import Trace
-from xcheck.training.warmup import WEIGHT
 
 _ROUNDED, _ONE_UNIT, _FEW = 1.1e-7, 1.25e-7, 8
 """How far apart two ways to round the same decay can put the mean share, over many elements and over few."""
@@ -25,7 +24,8 @@ def other_decay(
 ) -> tuple[str, Diagnosis, int, list[str]] | None:
     """From a probe's traces. Returns the cause, the first step and the port's tensors."""
     theirs, ours = _shares(reference), _shares(port)
-    is_exact = all(np.isin(abs(trace.weights), (0, WEIGHT)).all() for trace in (reference, port))
+    # From a power of two, every way to compute a decay rounds alike.
+    is_exact = all(np.isin(np.frexp(abs(trace.weights))[0], (0, 0.5)).all() for trace in (reference, port))
     pairs = {n: (theirs[s[0]], x) for n, x in ours.items() if len(s := sources[n]) == 1 and s[0] in theirs}
     for moves in product((True, False), repeat=2):
         names = [name for name, pair in pairs.items() if tuple(bool(x.any()) for x in pair) == moves]

@@ -66,11 +66,10 @@ def _restated_as(side: Observed, other: Update) -> Iterator[Fitted]:
 
 
 def _may_be_clipping(found: Differences, reference: Observed, port: Observed) -> bool:
-    """For plain SGD, clipping by the global norm is a lower rate, unless the real run has that step too."""
+    """For SGD, clipping by the global norm is a lower rate, unless the real run has that step too."""
     first = schedules.first_difference(found.reference, found.port)
     reached = min(len(side.real.changes) for side in (reference, port))
-    is_plain = found.port.update.kind == "sgd" and not found.port.update.momentum
-    return is_plain and first >= max(reached, quiet_steps(port.ladder))
+    return found.port.update.kind == "sgd" and first >= max(reached, quiet_steps(port.ladder))
 
 
 def _without_formula(reference: Observed, port: Observed, sources: Mapping[str, Sequence[str]]) -> Found:

@@ -108,6 +108,15 @@ def diagnoses(found: Differences, framework: str) -> Iterator[tuple[str, Diagnos
         )
         steps = (fixes.fix(name, theirs.update, ours.update, framework) for name in names)
         fix = "; ".join(dict.fromkeys(step for step in steps if step)) or None
+        if (
+            id == ids.MOMENTUM
+            and ours.update.kind == "adam"
+            and max(ours.update.momentum, ours.update.squares) < 1e-3
+        ):
+            actual, fix = (
+                "keeps no state from step to step",
+                "make the optimizer and its state once, outside the step",
+            )
         yield id, Diagnosis(summary=f"the port {actual}; the reference {wanted}", fix=fix)
     if "decayed" in found.settings:
         yield ids.SCOPE, scope(found.names, theirs.decayed, ours.decayed, framework, theirs.update.decay)
@@ -161,6 +170,11 @@ def _rates(found: Differences, framework: str) -> tuple[str, Diagnosis]:
     """A momentum buffer that is a mean, and not a sum, is the same as a rate lower by 1 - momentum."""
     update, ratio = found.port.update, schedules.constant_ratio(found.reference, found.port)
     diagnosis = schedules.by_rates(found.reference, found.port, framework)
+    if ratio and ratio < 0:
+        summary = f"the port moves its weights in the opposite direction: {diagnosis.summary}"
+        return ids.SCHEDULE, Diagnosis(
+            summary=summary, fix="look at `maximize`, and at the sign of the update"
+        )
     if ratio and update.kind == "sgd" and update.momentum:
         for who, share in (("port", ratio), ("reference", 1 / ratio)):
             if math.isclose(share, 1 - update.momentum, rel_tol=1e-3):
