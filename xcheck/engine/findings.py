@@ -241,7 +241,7 @@ class Failing:
         return f"finite differences agree with the gradient of {right}, and not with that of {wrong}"
 
     def _may_be_unreachable(self) -> bool:
-        """A baseline cannot run the longer segment that would tell. What grows with its input has no bound."""
+        """A baseline cannot run the longer segment that would tell. What grows with its input is free."""
         if not (self.pair.reference.is_stored and any(Clearer(self.judged).with_makers(self.segment))):
             return False
         if self.outcome.probe.gain <= 1 and self.outcome.probe.scale != LARGE.scale:
