@@ -74,7 +74,7 @@ def open_side(who: str, source: SideSource, pool: Pool) -> Opened:
 def why_absent(source: SideSource, pool: Pool) -> str | None:
     """Why the side's framework cannot be started here, if it cannot."""
     try:
-        _worker(pool, source).ask("ready")
+        _worker(pool, source).ready()
     except XcheckError as error:
         return str(error)
     return None

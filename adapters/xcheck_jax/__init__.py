@@ -9,4 +9,5 @@ adapter = Adapter(
     signs=("jax", "flax", "optax"),
     runtime="xcheck_jax.runtime",
     writer="xcheck_jax.writer",
+    preloads=("xcheck_jax.runtime:preload",),
 )

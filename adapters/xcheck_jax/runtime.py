@@ -11,7 +11,6 @@ import jax
 
 from xcheck.errors import XcheckError
 from xcheck.tape.training import Trainer
-from xcheck_jax.globals import global_settings
 from xcheck_jax.models import Function
 from xcheck_jax.precision import on_gpu
 from xcheck_jax.side import JaxSide
@@ -20,22 +19,23 @@ if _HAS_FLAX := find_spec("flax") is not None:
     from xcheck_jax import flax_models, locating
     from xcheck_jax.trainer import JaxTrainer
 
-__all__ = ["global_settings", "load", "owns", "side", "start", "trainer", "watch"]
-
 _CACHE_BYTES = 2**27
 
 
-def start(device: str) -> None:
+def preload() -> None:
     for name in ("jax", "absl"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    if device == "cuda":
-        _share_gpu()
-    else:
-        jax.config.update("jax_platforms", "cpu")
     if jax.config.jax_compilation_cache_dir is None and jax.config.jax_enable_compilation_cache:
         caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
         with suppress(OSError):  # Without a cache, runs are only slower.
             _use_cache(caches / "xcheck" / "jax")
+
+
+def start(device: str) -> None:
+    if device == "cuda":
+        _share_gpu()
+    else:
+        jax.config.update("jax_platforms", "cpu")
 
 
 def _share_gpu() -> None:

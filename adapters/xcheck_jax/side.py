@@ -13,8 +13,8 @@ import numpy as np
 
 from xcheck.errors import XcheckError
 from xcheck.tape.data import Array, Failure, Node, Tape, Weight
-from xcheck.tape.frames import failure_of
-from xcheck.tape.live import Mode, Recording, is_out_of_memory
+from xcheck.tape.frames import failure_of, is_out_of_memory
+from xcheck.tape.live import Mode, Recording
 from xcheck.tape.precision import Precision
 from xcheck.tape.protocol import About, Backward, Exported, Gradients, Inputs
 from xcheck.tape.trees import input_arrays, leaves, map_inputs

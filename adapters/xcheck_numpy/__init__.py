@@ -8,4 +8,5 @@ adapter = Adapter(
     signs=(),
     runtime="xcheck_numpy.runtime",
     writer="xcheck_numpy.writer",
+    preloads=("xcheck_numpy.runtime", "numpy.random"),
 )

@@ -4,10 +4,8 @@ import warnings
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-import numpy as np
-
 from xcheck.errors import XcheckError
-from xcheck.tape.protocol import Global, Side
+from xcheck.tape.protocol import Side
 from xcheck.tape.training import Trainer
 from xcheck_numpy.formulas import Formulas, FormulaSide
 from xcheck_numpy.functions import FunctionSide
@@ -15,10 +13,6 @@ from xcheck_numpy.functions import FunctionSide
 
 def start(device: str) -> None:
     warnings.simplefilter("ignore")
-
-
-def global_settings() -> list[Global]:
-    return [Global("errors", np.geterr, lambda modes: np.seterr(**modes))]
 
 
 def watch() -> AbstractContextManager[None]:

@@ -10,4 +10,5 @@ adapter = Adapter(
     writer="xcheck_onnx.writer",
     files=(".onnx",),
     exports=("", ".data"),
+    preloads=("onnx",),  # Importing ONNX Runtime starts a thread.
 )

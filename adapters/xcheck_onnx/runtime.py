@@ -9,7 +9,7 @@ import onnxruntime
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from xcheck.errors import XcheckError
-from xcheck.tape.protocol import Global, Side
+from xcheck.tape.protocol import Side
 from xcheck_onnx.model import Model
 from xcheck_onnx.side import OnnxSide
 
@@ -22,10 +22,6 @@ def start(device: str) -> None:
         )
     warnings.simplefilter("ignore")
     onnxruntime.set_default_logger_severity(4)
-
-
-def global_settings() -> list[Global]:
-    return []
 
 
 def watch() -> AbstractContextManager[None]:

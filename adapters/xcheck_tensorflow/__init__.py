@@ -10,4 +10,5 @@ adapter = Adapter(
     writer="xcheck_tensorflow.writer",
     files=(".keras", ".h5", "saved_model.pb"),
     exports=("", ".weights.h5", ".index", ".data-00000-of-00001"),
+    preloads=("xcheck_tensorflow.startup:preload", "xcheck_tensorflow.runtime", "xcheck_tensorflow.side"),
 )

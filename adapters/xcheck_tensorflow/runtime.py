@@ -1,4 +1,4 @@
-"""The TensorFlow runtime. TensorFlow is imported on first use, so that `start` can act before it."""
+"""The TensorFlow runtime. TensorFlow is imported on first use, so that `preload` can act before it."""
 
 import sys
 from contextlib import AbstractContextManager
@@ -7,11 +7,10 @@ from types import MethodType
 
 from xcheck.tape.protocol import Side
 from xcheck.tape.training import Trainer
-from xcheck_tensorflow.globals import global_settings
 from xcheck_tensorflow.keras_internals import is_layer, noting
 from xcheck_tensorflow.startup import start
 
-__all__ = ["global_settings", "load", "owns", "side", "start", "trainer", "watch"]
+__all__ = ["load", "owns", "side", "start", "trainer", "watch"]
 
 
 def watch() -> AbstractContextManager[None]:

@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from xcheck.errors import XcheckError
 from xcheck.tape.data import Array, Tape, Weight
-from xcheck.tape.frames import call_users
-from xcheck.tape.live import Mode, Recording, Replayer, is_out_of_memory
+from xcheck.tape.frames import call_users, is_out_of_memory
+from xcheck.tape.live import Mode, Recording, Replayer
 from xcheck.tape.precision import Precision
 from xcheck.tape.protocol import About, Backward, Exported, Gradients, Inputs, Replay
 from xcheck.tape.trees import leaves, map_inputs

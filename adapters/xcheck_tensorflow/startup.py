@@ -43,7 +43,7 @@ class _Deferred:
         return self._find()(*args, **kwargs)
 
 
-def start(device: str) -> None:
+def preload() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ["KERAS_BACKEND"] = "tensorflow"
     real = builtins.__import__
@@ -64,6 +64,11 @@ def start(device: str) -> None:
     require_versions()
     tf.get_logger().setLevel(logging.ERROR)
     logging.getLogger("absl").setLevel(logging.ERROR)
+
+
+def start(device: str) -> None:
+    import tensorflow as tf
+
     gpus = tf.config.list_physical_devices("GPU")[:1] if device == "cuda" else []
     if device == "cuda" and not gpus:
         raise XcheckError(

@@ -8,13 +8,12 @@ import torch
 from xcheck.errors import XcheckError
 from xcheck.tape.protocol import Side
 from xcheck.tape.training import Trainer
-from xcheck_torch.globals import global_settings
 from xcheck_torch.places import watch
 from xcheck_torch.private import is_compiled
 from xcheck_torch.side import TorchSide
 from xcheck_torch.trainer import TorchTrainer
 
-__all__ = ["global_settings", "load", "owns", "side", "start", "trainer", "watch"]
+__all__ = ["load", "owns", "side", "start", "trainer", "watch"]
 
 _gpu: torch.device | None = None
 """In a worker for `cuda`, where its models go."""
@@ -30,6 +29,11 @@ def start(device: str) -> None:
             )
         _gpu = torch.device("cuda", torch.cuda.current_device())
     warnings.simplefilter("ignore")
+
+
+def reseed() -> None:
+    if torch.initial_seed() >> 32:  # A shorter seed was chosen, by a library that the side imports.
+        torch.default_generator.seed()
 
 
 def owns(model: object) -> bool:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from xcheck.tape.data import Array, Tape, Weight
-from xcheck.tape.frames import call_users, failure_of
-from xcheck.tape.live import Mode, Recording, Replayer, is_out_of_memory
+from xcheck.tape.frames import call_users, failure_of, is_out_of_memory
+from xcheck.tape.live import Mode, Recording, Replayer
 from xcheck.tape.precision import Precision
 from xcheck.tape.protocol import About, Backward, Exported, Gradients, Inputs, Replay, Replayed
 from xcheck.tape.trees import leaves, map_inputs

@@ -27,10 +27,11 @@ def folder(tmp_path, write):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["run case.yaml", "compare reference.py:model port.py:model --inputs x.npy"]
+    "arguments",
+    ["run case.yaml --watch", "compare reference.py:model port.py:model --inputs x.npy --watch-path more"],
 )
 def test_a_session(folder, write, arguments):
-    command = [*XCHECK, *arguments.split(), "--watch", "--json", "report.data", "--html", "page.html"]
+    command = [*XCHECK, *arguments.split(), "--json", "report.data", "--html", "page.html"]
     with (
         (folder / "printed.data").open("w") as printed,
         subprocess.Popen(command, cwd=folder, stdout=printed, stderr=subprocess.PIPE, text=True) as process,

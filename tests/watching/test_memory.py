@@ -18,12 +18,6 @@ SIDE = """
         torch.manual_seed(0)
         return nn.Sequential(nn.Linear(4, 6), nn.{act}, nn.Dropout(0.25), nn.Linear(6, 1)).eval()
 
-    def product(x):
-        return torch.einsum(EQUATION, [x, x])
-
-    EQUATION = "i,i"
-    assert torch.compile(product, backend="eager", fullgraph=True)(torch.ones(2)) == 2
-
     def make_step(model):
         optimizer = torch.optim.Adam(model.parameters(), 0.01, {betas})
 
@@ -60,7 +54,7 @@ def test_rechecks_of_training_equal_plain_checks(write, tmp_path, pool, monkeypa
             [report], plain = session.reports(), check(load_case(path), pool, Wishes())
             assert report.verdict == ("diverged" if change else "equivalent"), str(report)
             assert str(report) == str(plain)
-        assert len(set(calls)) == 1  # The port's side alone: its trainer's calls do not pass here.
+        assert len(set(calls)) == 2  # Only the port's side and its trainer.
         assert not keeping.erratic
 
 

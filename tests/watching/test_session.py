@@ -109,11 +109,13 @@ def test_a_module_that_appears(watched):
     ("folder", "path"),
     [
         ("case", "f'{HERE}/{\"w\"}.safetensors'"),
-        ("far/away", "os.path.join(HERE, '..', 'far', 'away', 'w.safetensors')"),
-        ("far/away", "json.load(open(f'{HERE}/settings.json'))"),
+        ("far/away", "os.path.join(HERE, '../far/away', 'w.safetensors')"),
+        ("far/away", "(FILE := json.load(open(f'{HERE}/settings.json')))"),
+        ("given", "os.path.join(HERE, '..', 'given', 'w.safetensors')"),
     ],
 )
-def test_a_checkpoint_that_compiled_code_reads(watched, folder, path):
+def test_a_checkpoint_that_compiled_code_reads(watched, keeping, monkeypatch, folder, path):
+    monkeypatch.setattr(keeping, "paths", [str(watched.root / "given")])
     file = watched.write(f"{folder}/w.safetensors", "")
     watched.write("case/settings.json", f'"{file}"')
     save_file({"factor": np.float32([2])}, file)
@@ -183,6 +185,12 @@ def test_a_patched_library_does_not_outlive_the_patch(watched):
     port = "import math\n{}\ndef model(x):\n    return x * math.sqrt(4)"
     assert watched.after("case/port.py", port.format("math.sqrt = float")) == "diverged"
     assert watched.after("case/port.py", port.format("")) == "equivalent"
+
+
+def test_the_users_code_runs_as_written(watched):
+    code = "def f(x): return abs(x)\nFACTOR = len(f.__code__.co_names) + 1.0"
+    watched.write("case/helper.py", code)
+    assert watched.after("case/port.py", f"from helper import FACTOR\n{SCALED}") == "equivalent"
 
 
 def test_a_package_that_cannot_be_imported_twice(watched, library):

@@ -18,6 +18,7 @@ from xcheck.commands.shared import (
     reads_of,
     reporting,
     watch_option,
+    watch_path_option,
 )
 from xcheck.errors import XcheckError
 
@@ -49,6 +50,7 @@ _OPTIONS = (
     ),
     reporting,
     watch_option,
+    watch_path_option,
 )
 
 
@@ -118,10 +120,11 @@ def _check(
     force: bool,
     timeout: float,
     watch: bool,
+    watch_paths: Sequence[Path],
     **asked: Any,
 ) -> NoReturn:
     from xcheck.checks import Wishes, check
 
     as_json, as_page, exported = outputs_of(reads, json_file, html_file, export, force=force)
     wishes = Wishes(**asked, export=exported, rounding=bool(json_file or html_file), page=bool(html_file))
-    check_and_exit(loaders, partial(check, wishes=wishes), as_json, as_page, timeout, watch)
+    check_and_exit(loaders, partial(check, wishes=wishes), as_json, as_page, timeout, watch, watch_paths)

@@ -37,6 +37,13 @@ timeout_option = click.option(
 watch_option = click.option(
     "--watch", is_flag=True, help="Check again whenever a file changes that a case uses, until Ctrl-C."
 )
+watch_path_option = click.option(
+    "--watch-path",
+    "watch_paths",
+    type=click.Path(path_type=Path),
+    multiple=True,
+    help="As --watch, and also when this file, or a data file below this folder, changes.",
+)
 
 
 class Command(click.Command):
@@ -118,6 +125,7 @@ def check_and_exit(
     as_page: "Output | None",
     timeout: float,
     watch: bool = False,
+    watch_paths: Sequence[Path] = (),
 ) -> NoReturn:
     from xcheck.batch import check_all
     from xcheck.progress import showing
@@ -140,10 +148,11 @@ def check_and_exit(
     def current() -> Loaders:
         return loaders_of(loaders.given) if isinstance(loaders, _Found) else loaders
 
-    if watch:
+    if watch or watch_paths:
         from xcheck.watching import loop
 
-        sys.exit(loop.watch(current, checker, timeout, write, [x.path for x in (as_json, as_page) if x]))
+        outputs = [x.path for x in (as_json, as_page) if x]
+        sys.exit(loop.watch(current, checker, timeout, write, outputs, watch_paths))
     reports, is_interrupted = check_all(loaders, checker, timeout)
     write(reports)
     sys.exit(130 if is_interrupted else exit_status(reports))

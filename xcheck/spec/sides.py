@@ -18,9 +18,9 @@ from xcheck.tape.protocol import Inputs
 from xcheck.tape.training import Trainer
 from xcheck.training.course import Course
 from xcheck.weights.mapping import Move, Piece, WeightMap
+from xcheck.workers.loading import executed
 from xcheck.workers.pool import Pool
 from xcheck.workers.proxy import Proxy, open_here
-from xcheck.workers.scopes import executed
 
 
 @dataclass(frozen=True)

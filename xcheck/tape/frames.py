@@ -1,5 +1,6 @@
 """Telling the user's source lines from those of the frameworks."""
 
+import re
 import sys
 import sysconfig
 import traceback
@@ -51,7 +52,18 @@ def call_users(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """The frameworks have no common exception for it."""
+    words = f"{type(error).__name__} {error}"
+    return bool(
+        re.search(r"(?i)MemoryError|out.?of.?memory|resource.?exhausted|bad_alloc|(t|to) allocate", words)
+    )
+
+
 def failure_of(error: BaseException, path: str = "") -> Failure:
+    """Running out of memory says nothing of what the code computes, so that error is raised again."""
+    if is_out_of_memory(error):
+        raise error
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     message = "".join(traceback.format_exception_only(error)).strip()
     return Failure(message, users_lines(reversed(frames)), path)

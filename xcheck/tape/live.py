@@ -1,6 +1,5 @@
 """What every live side shares: writing a tape, and running parts of it again."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +10,7 @@ import numpy as np
 
 from xcheck.errors import XcheckError
 from xcheck.tape.data import Array, Failure, Node, Tape, is_inexact
+from xcheck.tape.frames import is_out_of_memory
 from xcheck.tape.protocol import Backward, Gradients, Inputs, Replay, Replayed
 from xcheck.tape.spill import Spill
 
@@ -176,9 +176,3 @@ class Replayer(ABC):
             None if gradients is None else tuple(map(self.array, gradients)),
             mode.exact,
         )
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """The frameworks have no common exception for it."""
-    words = f"{type(error).__name__} {error}"
-    return bool(re.search(r"(?i)MemoryError|out.?of.?memory|resource.?exhausted|bad_alloc|allocate", words))

@@ -1,6 +1,6 @@
 """What the engine asks of a side, and what an adapter provides. Adapters decide nothing."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -157,26 +157,11 @@ class Side(Protocol):
         """Write a checkpoint with `weights` in place, and try loading it. File names start with `path`."""
 
 
-@dataclass(frozen=True)
-class Global:
-    """A setting of the whole process, which the user's code may change."""
-
-    name: str
-    read: Callable[[], Any]
-    write: Callable[[Any], object] | None
-    """None if a change cannot be undone."""
-    is_stream: bool = False
-    """Random state. A new side goes on from where it is, since two unseeded models must not be twins."""
-
-
 class Runtime(Protocol):
     """The module of an adapter that imports its framework."""
 
     def start(self, device: str) -> None:
-        """Set up a worker process for `cpu` or `cuda`. Never called in the user's own process."""
-
-    def global_settings(self) -> Iterable[Global]:
-        """A worker keeps them apart for each side. The values compare with `!=`, but for streams."""
+        """Set up a side's process for `cpu` or `cuda`. Never called in the user's own process."""
 
     def watch(self) -> AbstractContextManager[None]:
         """Entered while the user's code is imported and builds, to see where layers are constructed."""
@@ -213,3 +198,11 @@ class Adapter:
     """Further modules that a spec's code imports."""
     exports: tuple[str, ...] = ("",)
     """What an export may append to the given path, for each of its files."""
+    preloads: tuple[str, ...] = ()
+    """Modules to import, or `module:function`s to call, in the parent that the sides are forked from.
+    They must start no thread and touch no device."""
+    slow_imports: tuple[str, ...] = ()
+    """Modules that a package loads late and slowly, and that change no result. Once a side has needed one,
+    a parent imports it for the later sides that use that package."""
+    reseed: str | None = None
+    """The `module:function` that gives a forked process a random stream of its own."""

@@ -24,11 +24,15 @@ def watch(
     timeout: float,
     write: Callable[[list[Report]], None],
     outputs: Sequence[Path],
+    paths: Sequence[Path],
 ) -> int:
-    """Runs until it is interrupted, and returns the last status. `write` writes the files in `outputs`."""
+    """Runs until it is interrupted, and returns the last status.
+
+    `write` writes the files in `outputs`. Every case is taken to depend on `paths`.
+    """
     status = 130
     own = {os.path.realpath(file) for file in (*outputs, Path("/dev/stdout"), Path("/dev/stderr"))}
-    with suppress(KeyboardInterrupt), KeepingPool(timeout) as pool:
+    with suppress(KeyboardInterrupt), KeepingPool(timeout, paths) as pool:
         session = Session(pool, loaders, checker, own)
         while True:
             start = time.perf_counter()

@@ -2,7 +2,6 @@
 
 import linecache
 import os
-import re
 import sys
 import time
 from collections import Counter
@@ -21,9 +20,6 @@ from xcheck.report.terminal import plain
 from xcheck.watching.keeping import KeepingPool
 from xcheck.watching.stamps import Reads, files_below, is_data, stamp
 
-_REGISTERED_TWICE = re.compile(
-    r"regist|already (defined|exists|used|a kernel)|duplicate (flag|key)", re.IGNORECASE
-)
 _MOST_ATTEMPTS = 3
 _SAVE = 0.02
 _SOURCES = (".py", ".yaml", ".yml")
@@ -94,7 +90,6 @@ class Session:
                 say(f"note: {shortened(file)} changes during every check, and is taken to be written by it")
             self._accept(self._rewritten)
             if not (stale := self._changed(result)):
-                self._pool.warm_up()
                 return result.report
             say(f"{shortened(min(stale))} changed during the check; checking again")
             # A file that keeps still for long between checks, and never during one, is the check's.
@@ -116,15 +111,9 @@ class Session:
             pool.begin()
             report = check_one(path, announcing, self._checker, pool)
             traces = pool.finish()
-            if not traces.is_sound:
-                pool.erratic.add(path)
-            elif traces.suspects and _REGISTERED_TWICE.search(report.error or ""):
-                pool.holds_all = any(worker.checks > 1 for worker in traces.suspects)
-                for worker in traces.suspects:
-                    worker.retire()
-            else:
+            if traces.is_sound:
                 break
-        pool.holds_all = True
+            pool.erratic.add(path)
         self._results[path] = _Result(report, [named, *traces.reads, *([nearby] if report.error else [])])
         self._accept(traces.written)
         return self._results[path]

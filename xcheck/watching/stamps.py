@@ -14,7 +14,8 @@ from zlib import crc32
 Stamp: TypeAlias = tuple[int, ...]
 """Empty if there is no such file."""
 
-_COARSEST_CLOCK = 3e9
+COARSEST_CLOCK = 3e9
+"""Nanoseconds within which two saves may get the same time."""
 _MOST_HASHED = 1 << 22
 _MOST_ENTRIES = 2000
 _TEXT = (".py", ".pyc", ".pyi", ".ipynb", ".md", ".rst", ".txt", ".log", ".out", ".html", ".json", ".yaml")
@@ -28,7 +29,7 @@ def stamp(path: str, like: Stamp | None = None) -> Stamp:
         if not stat.S_ISREG(status.st_mode):
             return (0,)
         found = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        is_new = time.time_ns() - status.st_ctime_ns < _COARSEST_CLOCK if like is None else len(like) > 4
+        is_new = time.time_ns() - status.st_ctime_ns < COARSEST_CLOCK if like is None else len(like) > 4
         if not is_new or status.st_size > _MOST_HASHED:
             return found
         with open(path, "rb") as file:
@@ -75,6 +76,14 @@ class Reads:
 
     def add(self, paths: Iterable[str]) -> None:
         self.files |= {path: stamp(path) for path in paths if path not in self.files}
+
+    def add_named(self, path: str) -> None:
+        """A file, or the data files below a folder."""
+        if os.path.isdir(path):
+            self.trees.add(path)
+            self.add(filter(is_data, files_below(path)))
+        else:
+            self.add([path, f"{path}.index"])  # TensorFlow names a checkpoint by a prefix.
 
     def changed(self) -> set[str]:
         new = (path for tree in self.trees for path in files_below(tree) if path not in self.files)

@@ -1,130 +1,144 @@
 """In a worker: noting each file that a side depends on, before the side reads it.
 
-The notes go to a journal at once, so that they outlive a crash.
+Python reports each file that it opens to an audit hook. Compiled code does not, so its files are sought in
+the side's folders, and where the strings in the user's files point. The notes go to a journal at once, so
+that they outlive a crash.
 """
 
-import importlib
 import json
-import linecache
 import os
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from importlib.machinery import SourceFileLoader
 from importlib.util import source_from_cache
+from pathlib import PurePath
 from types import CodeType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from xcheck.case.data import Source
 from xcheck.tape.frames import is_users
-from xcheck.watching.naming import compiled, listen
-from xcheck.watching.stamps import files_below, is_data, stamp
-from xcheck.workers.scopes import Scope, is_editable
+from xcheck.watching.stamps import COARSEST_CLOCK, Reads
+from xcheck.workers.loading import folders_of, is_editable
 
-PROCESS = -1
-"""The owner of what a process loads only once: installed packages and compiled modules."""
+_LONGEST_PATH = 1024
 _MOST_GUESSES = 5000
 
 
 class Tracker:
-    def __init__(self, journal: str, holds_all: bool) -> None:
+    def __init__(self, journal: str) -> None:
         self._journal = open(journal, "a", buffering=1)  # noqa: SIM115
-        self._holds_all = holds_all
-        self._keys: WeakKeyDictionary[Scope, int] = WeakKeyDictionary()
-        self._noted: dict[int, set[str]] = {PROCESS: set()}
-        self._owner: int | None = None
+        self._is_reading = False
         self._busy = threading.local()
         caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         ignored = tempfile.gettempdir(), os.path.join(caches, "xcheck"), "/proc", "/sys", "/dev"
         self._ignored = tuple(folder + os.sep for folder in ignored)
         sys.addaudithook(self._audit)
         sys.meta_path.insert(0, self)
-        _bypass_bytecode()
-        listen(self._named)
 
-    def register(self, scope: Scope, key: int, source: object) -> None:
-        scope.holds_all, scope.compile = self._holds_all, compiled
-        owner = self._keys.setdefault(scope, key)
-        self._noted = {at: self._noted.get(at, set()) for at in (PROCESS, *self._keys.values())}
-        importlib.invalidate_caches()
-        for file in [file for file in linecache.cache if os.path.isabs(file) and is_editable(file)]:
-            del linecache.cache[file]
-        if isinstance(source, Source):
-            for place in filter(None, (source.file, *scope.folders)):
-                self._note(owner, "named", str(place))
+    def own(self, owner: int) -> None:
+        """Later notes are under this key. A forked process has inherited its parent's tracker."""
+        self._owner, self._noted = owner, set[str]()
 
     @contextmanager
-    def reading(self, scope: Scope) -> Iterator[None]:
-        self._owner = self._keys[scope]
+    def reading(self, source: object) -> Iterator[None]:
+        if isinstance(source, Source):
+            for place in filter(None, (source.file, *folders_of(source))):
+                self._note("named", str(place))
+        self._is_reading = True
         try:
             yield
         finally:
-            self._owner = None
-
-    def _named(self, text: str) -> None:
-        if (owner := self._owner) is None:
-            return
-        path = os.path.expanduser(text)
-        may_appear = (
-            " " not in text and ("." in text or "/" in text) and len(self._noted[owner]) < _MOST_GUESSES
-        )
-        if may_appear or os.path.exists(path):
-            self._note(owner, "named", path)
+            self._is_reading = False
+            for text in _global_strings() if source else ():
+                self._guess(text, "")
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> None:
         """Finds nothing. A file that appears where a module was sought changes what is imported."""
         for folder in path or sys.path:
-            if self._owner is not None and isinstance(folder, str) and is_editable(folder):
+            if self._is_reading and isinstance(folder, str) and is_editable(folder):
                 stem = os.path.join(folder, name.rpartition(".")[2])
                 for file in (f"{stem}.py", os.path.join(stem, "__init__.py")):
-                    self._note(self._owner, "read", file)
+                    self._note("read", file)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if (event != "open" and event != "import") or (owner := self._owner) is None:
+        if event not in ("open", "import", "exec") or not self._is_reading:
             return
-        if event == "import":
-            if args[1] and is_users(args[1]):
-                self._note(PROCESS, "read", args[1])
+        if event == "exec":
+            if isinstance(code := args[0], CodeType) and _is_users_module(code.co_filename):
+                for text in _strings(code):
+                    self._guess(text, os.path.dirname(code.co_filename))
+        elif event == "import":
+            if args[1] and is_users(args[1]):  # A compiled module.
+                self._note("read", args[1])
         elif isinstance(args[0], str | bytes | os.PathLike):
-            file = os.fsdecode(args[0])
-            if file.endswith(".pyc"):
-                with suppress(ValueError):
-                    file = source_from_cache(file)
-            if "__pycache__" in file or not is_users(file):
-                return
-            if args[2] & (os.O_WRONLY | os.O_TRUNC | os.O_APPEND):
-                self._note(owner, "wrote", file)
-            else:
-                self._note(owner if is_editable(file) else PROCESS, "read", file)
+            self._opened(
+                os.fsdecode(args[0]), is_written=bool(args[2] & (os.O_WRONLY | os.O_TRUNC | os.O_APPEND))
+            )
 
-    def _note(self, owner: int, how: str, path: str) -> None:
-        noted = self._noted[owner]
-        if getattr(self._busy, "is_set", False) or (entry := how + (path := os.path.abspath(path))) in noted:
+    def _opened(self, file: str, *, is_written: bool) -> None:
+        cached = None
+        if file.endswith(".pyc"):
+            with suppress(ValueError):
+                cached, file = file, source_from_cache(file)
+        if "__pycache__" in file or not is_users(file):
             return
-        noted.add(entry)
+        self._note("wrote" if is_written else "read", file)
+        # Python trusts bytecode by its source's size and whole second, which two saves may share.
+        if (
+            cached
+            and is_editable(file)
+            and os.stat(cached).st_ctime_ns < os.stat(file).st_ctime_ns + COARSEST_CLOCK
+        ):
+            raise FileNotFoundError(cached)
+
+    def _guess(self, text: str, folder: str) -> None:
+        """A string that may be a path, from the working directory or from the folder of its file."""
+        if len(text) < _LONGEST_PATH and text.strip("./") and text.isprintable():
+            may_appear = " " not in text and ("." in text or "/" in text) and len(self._noted) < _MOST_GUESSES
+            for path in (os.path.join(start, os.path.expanduser(text)) for start in ("", folder)):
+                if may_appear or os.path.exists(path):
+                    self._note("named", path)
+
+    def _note(self, how: str, path: str) -> None:
+        if (
+            getattr(self._busy, "is_set", False)
+            or (entry := how + (path := os.path.abspath(path))) in self._noted
+        ):
+            return
+        self._noted.add(entry)
         if (path + os.sep).startswith(self._ignored) or (how == "named" and not is_editable(path)):
             return
         self._busy.is_set = True  # Stamping opens files.
         try:
-            files = [path]
-            if how == "named" and os.path.isdir(path):
-                how, files = "tree", list(filter(is_data, files_below(path)))
-            elif how == "named" and not os.path.exists(path):
-                files.append(f"{path}.index")  # TensorFlow names a checkpoint by a prefix.
-            print(json.dumps([owner, how, path, {file: stamp(file) for file in files}]), file=self._journal)
+            reads = Reads()
+            if how == "named":
+                reads.add_named(path)
+            else:
+                reads.add([path])
+            self._journal.write(json.dumps([self._owner, how, list(reads.trees), reads.files]) + "\n")
         finally:
             self._busy.is_set = False
 
 
-def _bypass_bytecode() -> None:
-    """A cached file is trusted by its source's size and whole second, which two saves may share."""
-    real = SourceFileLoader.get_code
+def _is_users_module(file: object) -> bool:
+    # The cheap test first: there are thousands of modules.
+    return isinstance(file, str) and "-packages" not in file and os.path.isabs(file) and is_editable(file)
 
-    def get_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
-        path = loader.get_filename(fullname)
-        return compiled(loader.get_data(path), path) if is_editable(path) else real(loader, fullname)
 
-    SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
+def _strings(constant: object) -> Iterator[str]:
+    """The literals in some code, and in the functions that it defines."""
+    if isinstance(constant, str):
+        yield constant
+    elif isinstance(constant, CodeType | tuple):
+        for each in constant.co_consts if isinstance(constant, CodeType) else constant:
+            yield from _strings(each)
+
+
+def _global_strings() -> Iterator[str]:
+    """Those of the user's modules, such as `WEIGHTS = HERE.parent / "weights"`."""
+    for module in list(sys.modules.values()):
+        if _is_users_module((names := getattr(module, "__dict__", {})).get("__file__")):
+            texts = (v for name, v in list(names.items()) if not name.startswith("__"))
+            yield from (str(text) for text in texts if issubclass(type(text), str | PurePath))

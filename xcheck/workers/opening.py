@@ -11,7 +11,7 @@ import numpy as np
 from xcheck.errors import Raised, XcheckError
 from xcheck.frameworks import runtime
 from xcheck.tape.data import Array
-from xcheck.tape.frames import call_users, failure_of
+from xcheck.tape.frames import call_users, failure_of, is_out_of_memory
 from xcheck.tape.protocol import Inputs, Side
 from xcheck.tape.training import COMPILED, Trainer
 from xcheck.workers.signs import framework_of, imported_frameworks
@@ -26,7 +26,15 @@ def blaming(who: str) -> Iterator[None]:
     except XcheckError as error:
         raise XcheckError(f"{who}: {error}") from error
     except (Exception, SystemExit) as error:
+        if is_out_of_memory(error):
+            raise out_of_memory(who, error) from error
         raise Raised(who, failure_of(error)) from error
+
+
+def out_of_memory(who: str, error: BaseException | None = None) -> XcheckError:
+    words = str(error or "").strip().partition("\n")[0]
+    detail = f" ({words})" if words else ""
+    return XcheckError(f"{who} ran out of memory{detail}\nhelp: give a smaller batch or a shorter sequence")
 
 
 def side_of(model: Any, default: str = "numpy") -> Side:

@@ -1,151 +1,181 @@
-"""Starting, using and ending worker processes."""
+"""Workers: a process for each side of the user's code, forked from a parent that has done its imports."""
 
 import itertools
-import json
-import os
-import signal
-import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
-from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, Self, cast
 
 from xcheck.case.data import Source
-from xcheck.errors import XcheckError
-from xcheck.frameworks import package_folders, require, targets
+from xcheck.errors import Raised, XcheckError
+from xcheck.frameworks import adapters, require
 from xcheck.tape.protocol import Inputs
-from xcheck.workers.channel import Channel
+from xcheck.workers.loading import folders_of
+from xcheck.workers.process import Process, Settings
 from xcheck.workers.proxy import Proxy, TrainerProxy
+from xcheck.workers.signs import Imports, leading_imports
 
 TIMEOUT = 600.0
-_LOG_TAIL = 12
-_BOOT = Path(__file__).with_name("boot.py")
-_INTERPRETER = "help: `python` is the interpreter of an environment, such as old-env/bin/python"
+PARENTS = -1
+"""The key of what the parents have loaded, beside those of the sides."""
+_MOST_PARENTS = 6
 
 
 class Worker:
-    """A process group with a temporary folder; `close` removes both."""
+    """The processes of one framework and environment, with a temporary folder; `close` removes them all.
+
+    The root imports the framework and runs nothing. A side whose file begins by importing other installed
+    libraries is forked from a child of the root that has run just those statements:
+
+        root: torch ─┬─ a side
+                     ├─ the sides of all specs, which are xcheck's own code
+                     └─ `from timm import create_model` ─┬─ a side that begins so
+                                                         └─ another
+    """
 
     def __init__(self, frameworks: tuple[str, ...], device: str, timeout: float, python: Path | None) -> None:
-        self.name, self.timeout, self._python = " and ".join(frameworks), timeout, python
-        self.failure: XcheckError | None = None
         self._folder = tempfile.TemporaryDirectory(prefix="xcheck-", ignore_cleanup_errors=True)
-        self._log = Path(self._folder.name, "output")
+        self._settings = Settings(frameworks, device, python, timeout, self._folder.name)
+        try:
+            self._root = Process(self._settings)
+        except XcheckError:
+            self._folder.cleanup()
+            raise
         self._lock, self._keys = threading.Lock(), itertools.count()
-        ours, theirs = Pipe()
-        self._channel = Channel(ours, self._folder.name)
-        self._unanswered = 0
-        self._post("start")
-        with theirs:
-            try:
-                self._process = self._spawn(theirs.fileno(), device, frameworks)
-            except OSError as error:
-                self._folder.cleanup()
-                raise XcheckError(f"{python} cannot be run: {error.strerror}\n{_INTERPRETER}") from None
-
-    def _spawn(self, descriptor: int, device: str, frameworks: tuple[str, ...]) -> "subprocess.Popen[bytes]":
-        folder = self._folder.name
-        settings = {"descriptor": descriptor, "folder": folder, "device": device, "frameworks": frameworks}
-        code = {"packages": package_folders(), "adapters": targets()}
-        with self._log.open("wb") as log:
-            return subprocess.Popen(
-                [self._python or sys.executable, _BOOT, json.dumps(settings | code)],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                pass_fds=[descriptor],
-                # Threads that spin while they wait would take the cores from the other workers.
-                env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "TMPDIR": folder},
-                start_new_session=True,
-            )
+        self._sides: dict[int, Process] = {}
+        self._specs: Process | None = None
+        self._parents: dict[tuple[Process, Imports], Process] = {}
+        """By their own parent and what they add to it; the last used comes last."""
+        self._slow: set[str] = set()
+        """Those of the adapters' `slow_imports` that some side has needed."""
 
     @property
-    def is_starting(self) -> bool:
-        return bool(self._unanswered)
+    def failure(self) -> XcheckError | None:
+        return self._root.failure
 
-    def _post(self, method: str, *args: Any) -> None:
-        """A part of the start, whose answer the first `ask` waits for."""
-        self._channel.send((method, args))
-        self._unanswered += 1
-
-    def ask(self, method: str, *args: Any) -> Any:
-        with self._lock:
-            if self.failure:
-                raise self.failure
-            try:
-                while self._unanswered:
-                    if error := self._answer()[1]:
-                        raise self._fail(
-                            XcheckError(f"in {self._python}: {error}") if self._python else error
-                        )
-                    self._unanswered -= 1
-                self._channel.send((method, args))
-                result, error = self._answer()
-            except (EOFError, ConnectionError):
-                raise self._fail(self._crash()) from None
-            except BaseException:
-                if not self.failure:  # The answer that is still to come would be taken for the next one's.
-                    self.retire()
-                raise
-        if error:
-            raise error
-        return result
+    def ready(self) -> None:
+        """Raises if the framework cannot be started."""
+        self._place(next(self._keys), None).ask("ready")
 
     def open(self, who: str, source: Source | tuple[str, str]) -> Proxy:
+        key = self._open(who, source)
+        return Proxy(partial(self._call, key), partial(self._train, key))
+
+    def _open(self, who: str, source: Source | tuple[str, str]) -> int:
         key = next(self._keys)
-        self.ask("open", key, who, source)
-        return Proxy(partial(self.ask, "call", key), partial(self._train, key))
+        self._place(key, source).ask("open", key, who, source)
+        return key
 
     def _train(self, side: int, step: object) -> TrainerProxy:
+        return TrainerProxy(partial(self._call, self._open_trainer(side, step)))
+
+    def _open_trainer(self, side: int, step: object) -> int:
         key = next(self._keys)
-        self.ask("train", key, side, step)
-        return TrainerProxy(partial(self.ask, "call", key))
+        self._sides[key] = self._sides[side]
+        self._sides[key].ask("train", key, side, step)
+        return key
+
+    def _call(self, key: int, method: str, *args: Any) -> Any:
+        return self._sides[key].ask("call", key, method, *args)
 
     def inputs(self, source: Source) -> Inputs:
-        return cast(Inputs, self.ask("inputs", next(self._keys), source))
+        return self._inputs(next(self._keys), source)
+
+    def _inputs(self, key: int, source: Source) -> Inputs:
+        process = self._place(key, source)
+        try:
+            return cast(Inputs, process.ask("inputs", source))
+        finally:
+            self._dismiss(process)
+
+    def _place(self, key: int, source: Source | tuple[str, str] | None) -> Process:
+        with self._lock:
+            if isinstance(source, tuple):
+                if not self._specs or self._specs.failure:
+                    self._specs = self._child(self._root)
+                process = self._specs
+            else:
+                process = self._process_for(source)
+                self._prepare(process, key)
+            self._sides[key] = process
+            return process
+
+    def _prepare(self, process: Process, key: int) -> None:
+        """Before a process runs anything of the user's."""
+
+    def _child(self, parent: Process) -> Process:
+        """A new interpreter stands in for a fork that is not safe."""
+        child = Process(self._settings, parent if parent.can_fork else None)
+        child.post("start")
+        return child
+
+    def _process_for(self, source: Source | None) -> Process:
+        """A library may take the GPU as it is imported, so for `cuda` each side imports its own."""
+        parent = self._root
+        if not (source and source.name and self._settings.device == "cpu" and parent.can_fork):
+            return self._child(parent)
+        own = leading_imports(source)
+        packages = {module.partition(".")[0] for module, _ in own}.union(self._settings.frameworks)
+        slow = tuple((module, ()) for module in sorted(self._slow) if module.partition(".")[0] in packages)
+        known = self._parents.get((parent, parent.ask("missing", own)))
+        if known and not known.failure and not known.ask("missing", slow):
+            slow = ()  # Its own imports have brought them.
+        for imports in filter(None, (slow, own)):
+            if not (imports := parent.ask("missing", imports)):
+                continue
+            warm = self._warmed(parent, imports)
+            if warm.failure or warm.ask("hides", folders_of(source)):
+                break
+            if not warm.can_fork:  # It has done what this side would do first, and so serves once.
+                return self._parents.pop((parent, imports))
+            parent = warm
+        return self._child(parent)
+
+    def _warmed(self, parent: Process, imports: Imports) -> Process:
+        warm = self._parents.pop((parent, imports), None)
+        if warm and not warm.failure:
+            self._parents[parent, imports] = warm
+            return warm
+        warm = self._parents[parent, imports] = self._child(parent)
+        self._prepare(warm, PARENTS)
+        try:
+            warm.ask("import_all", imports)
+        except Raised:  # The side will raise it again, at the user's own line.
+            warm.close()
+        return warm
+
+    def _dismiss(self, process: Process) -> None:
+        slow = [module for adapter in adapters().values() for module in adapter.slow_imports]
+        with suppress(XcheckError):
+            self._slow.update(process.ask("imported", slow))
+        process.kill()
 
     def clear(self, kept: Collection[int] = ()) -> None:
-        with suppress(XcheckError):
-            if not self.ask("clear", kept):
-                self.retire()
-
-    def retire(self) -> None:
-        """The pool will start another."""
-        self._fail(XcheckError(f"the {self.name} worker was ended"))
+        """End every side but those with these keys."""
+        sides, self._sides = self._sides, {key: self._sides[key] for key in kept}
+        needed = {self._specs, *self._sides.values()}
+        for process in set(sides.values()) - needed:
+            self._dismiss(process)
+        if self._specs in sides.values() and self._specs:
+            with suppress(XcheckError):
+                self._specs.ask("clear", kept)
+        for key in list(self._parents)[:-_MOST_PARENTS]:
+            if not self._parents[key].children:
+                self._parents.pop(key).close()
+        for process in {*sides.values(), *self._parents.values()}:
+            if process.failure:
+                process.close()
 
     def close(self) -> None:
-        if self._process.stdin and not self._process.stdin.closed:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-            self._process.stdin.close()
+        ends = [*self._sides.values(), *filter(None, [self._specs])]
+        for process in ends:
+            process.kill()
+        for process in (*ends, self._root):
+            process.close()
         self._folder.cleanup()
-
-    def _answer(self) -> tuple[Any, XcheckError | None]:
-        if not self._channel.connection.poll(self.timeout):
-            hung = f"the {self.name} worker gave no answer in {self.timeout:g} s and was stopped"
-            raise self._fail(XcheckError(f"{hung}\nhelp: if the model is that slow, raise --timeout"))
-        return cast(tuple[Any, XcheckError | None], self._channel.receive())
-
-    def _crash(self) -> XcheckError:
-        status = self._process.wait()
-        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        output = self._log.read_text(errors="replace") if self._log.exists() else ""
-        last_words = output.splitlines()[-_LOG_TAIL:]
-        if self._python and self.is_starting:
-            words = "\n  ".join([f"{self._python} did not start as a worker ({how})", *last_words])
-            return XcheckError(f"{words}\n{_INTERPRETER}")
-        return XcheckError("\n  ".join([f"the {self.name} worker crashed ({how})", *last_words]))
-
-    def _fail(self, error: XcheckError) -> XcheckError:
-        self.failure = error
-        self.close()
-        return error
 
 
 class Pool:
@@ -165,6 +195,8 @@ class Pool:
             if key not in self._workers or self._workers[key].failure:
                 for name in () if python else frameworks:
                     require(name)
+                if key in self._workers:
+                    self._workers[key].close()
                 self._workers[key] = self._start(frameworks, device, python)
             self._used.add(self._workers[key])
             return self._workers[key]
@@ -173,7 +205,7 @@ class Pool:
         return Worker(frameworks, device, self._timeout, python)
 
     def clear(self) -> None:
-        """Free the last case's models."""
+        """End the last case's sides."""
         while self._used:
             self._used.pop().clear()
 

@@ -1,17 +1,24 @@
-"""Which framework some code is written for, found without importing any."""
+"""Which framework some code is written for, and what it imports, found without importing anything."""
 
 import ast
 import dis
 import inspect
+import itertools
 import sys
 import threading
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import TypeAlias
 
 from xcheck.case.data import Source
 from xcheck.frameworks import adapters, loader_of
+from xcheck.workers.loading import folders_of
+
+Import: TypeAlias = tuple[str, tuple[str, ...]]
+"""An import statement: the module, and the names that are taken from it."""
+Imports: TypeAlias = tuple[Import, ...]
 
 _parsing = threading.Lock()
 """In Python 3.11, `ast.parse` can fail if two threads run it."""
@@ -39,6 +46,50 @@ def code_files(source: Source) -> list[Path]:
         for module in _imports(file):
             files += [f for f in _local(module, [file.parent, source.folder]) if f not in files]
     return files
+
+
+def leading_imports(source: Source) -> Imports:
+    """The imports of libraries that a source runs before any code of its own, which could bear on them.
+
+    They end at the first other statement. A local module's leading imports follow, and are the last.
+    """
+    folders, seen = folders_of(source), set[Path]()
+    loaded = sys.stdlib_module_names.union(*(each.requires + each.signs for each in adapters().values()))
+
+    def of_files(files: Iterable[Path]) -> Iterator[Import]:
+        """Of the first that is not empty: a package runs before its modules."""
+        for file in files:
+            if file in seen:
+                return
+            seen.add(file)
+            if body := _parsed_or_empty(file).body:
+                yield from of_statements(_leading(body))
+                return
+
+    def of_statements(statements: Iterable[Import]) -> Iterator[Import]:
+        for module, names in statements:
+            parts = module.split(".")
+            if any((folder / name).exists() for folder in folders for name in (parts[0], f"{parts[0]}.py")):
+                chain = (_local(".".join(parts[: end + 1]), folders)[:1] for end in range(len(parts)))
+                yield from () if parts[0] in loaded else of_files(itertools.chain(*chain))
+                return
+            if parts[0] not in sys.stdlib_module_names:
+                yield module, names
+
+    if source.file is None:
+        return tuple(of_statements([(source.module or "", ())]))
+    packages = itertools.takewhile(Path.exists, (folder / "__init__.py" for folder in source.file.parents))
+    return tuple(of_files([*reversed(list(packages)), source.file]))
+
+
+def _leading(body: list[ast.stmt]) -> Iterator[Import]:
+    for node in body:
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, ()) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module, tuple(alias.name for alias in node.names if alias.name != "*")
+        elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
+            return
 
 
 def framework_of(function: object) -> str | None:
@@ -71,12 +122,15 @@ def parsed(file: Path) -> ast.Module:
         return ast.parse(file.read_bytes())
 
 
-def _imports(file: Path) -> Iterator[str]:
+def _parsed_or_empty(file: Path) -> ast.Module:
     try:
-        tree = parsed(file)
+        return parsed(file)
     except (OSError, SyntaxError, ValueError):
-        return  # Importing the file reports it.
-    for node in ast.walk(tree):
+        return ast.Module([], [])  # Importing the file reports it.
+
+
+def _imports(file: Path) -> Iterator[str]:
+    for node in ast.walk(_parsed_or_empty(file)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

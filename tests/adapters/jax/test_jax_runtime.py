@@ -25,7 +25,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def test_the_cache_is_private(cache):
-    runtime.start("cpu")
+    runtime.preload()
     assert jax.config.jax_compilation_cache_dir == str(cache)
     assert cache.stat().st_mode & 0o077 == 0
 
@@ -35,20 +35,20 @@ def test_only_a_full_cache_is_emptied(cache, size, kept):
     cache.mkdir(parents=True)
     with (cache / "entry").open("wb") as entry:
         entry.truncate(size)
-    runtime.start("cpu")
+    runtime.preload()
     assert (cache / "entry").exists() == kept
 
 
 def test_the_users_own_cache_is_kept(cache, tmp_path):
     jax.config.update("jax_compilation_cache_dir", str(tmp_path / "mine"))
-    runtime.start("cpu")
+    runtime.preload()
     assert jax.config.jax_compilation_cache_dir == str(tmp_path / "mine")
     assert not cache.exists()
 
 
 def test_an_unusable_cache_folder_is_done_without(cache):
     cache.parent.touch()
-    runtime.start("cpu")
+    runtime.preload()
     assert jax.config.jax_compilation_cache_dir is None
 
 

@@ -4,8 +4,9 @@ import sys
 
 SCRIPT = """
 import sys
-from xcheck_tensorflow import runtime
+from xcheck_tensorflow import runtime, startup
 assert "tensorflow" not in sys.modules
+startup.preload()
 runtime.start("cpu")
 print(sorted({"jax", "torch", "scipy", "pandas", "requests", "matplotlib", "tf_keras"} & set(sys.modules)))
 
