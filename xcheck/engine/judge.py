@@ -167,10 +167,7 @@ def _float32_loss(trials: Trials, narrow: Array) -> Outcome | None:
         max(relative(twin.of(OUTPUT)[wrong].reshape(got.shape), got), twin.rounding)
         for twin, got in zip(twins, own, strict=True)
     ]
-    culprits = _culprits(errors)
-    if len(culprits) == 2 and is_inexact(narrow) and gap <= ROUNDING_CREDIT:
-        return None  # Two float64 sides that both take a step in float32.
-    return Outcome("float32", error=gap, rounding=max(min(errors), pair.unit), culprits=culprits)
+    return Outcome("float32", error=gap, rounding=max(min(errors), pair.unit), culprits=_culprits(errors))
 
 
 def _lacks_gradients(trials: Trials, results: tuple[Result, Result]) -> bool:

@@ -28,17 +28,20 @@ class Pair:
 
     @cached_property
     def is_double(self) -> bool:
-        """Both sides take, learn and return float64, and so are held to it."""
-        edges = [
-            run.graph.values[tensor]
-            for run in (self.reference, self.port)
-            for tensor in (
-                *run.graph.tape.inputs.values(),
-                *run.graph.ends,
-                *(t for name, t in run.graph.tape.weights.items() if run.own[name].parameter),
-            )
+        """The reference computes wholly in float64, and the port takes, learns and returns it."""
+        reference, port = self.reference.graph, self.port.graph
+        learned = (t for name, t in port.tape.weights.items() if self.port.own[name].parameter)
+        values = [
+            *(reference.values[t] for t in reference.ends),
+            *(
+                x
+                for at in reference.live
+                for t in reference.nodes[at].inputs
+                if (x := reference.values[t]).ndim
+            ),
+            *(port.values[t] for t in (*port.tape.inputs.values(), *port.ends, *learned)),
         ]
-        widths = {value.real.itemsize for value in edges if is_inexact(value)}
+        widths = {value.real.itemsize for value in values if is_inexact(value)}
         return widths == {8} and not self.reference.is_stored
 
     @property

@@ -6,9 +6,10 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from xcheck.errors import XcheckError
+from xcheck.parsing import parse
 
 
 class Code(str):
@@ -75,7 +76,8 @@ def call(function: str, /, *operands: Any, **keywords: Any) -> str:
 
 def atom(expression: str) -> str:
     """The expression, in brackets if an operator, a subscript or a method would split it."""
-    is_split = isinstance(ast.parse(expression, mode="eval").body, ast.BinOp | ast.Compare | ast.UnaryOp)
+    top = cast(ast.Expr, parse(expression).body[0]).value
+    is_split = isinstance(top, ast.BinOp | ast.Compare | ast.UnaryOp)
     return f"({expression})" if is_split else expression
 
 

@@ -5,7 +5,6 @@ import dis
 import inspect
 import itertools
 import sys
-import threading
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -14,14 +13,12 @@ from typing import TypeAlias
 
 from xcheck.case.data import Source
 from xcheck.frameworks import adapters, loader_of
+from xcheck.parsing import parse
 from xcheck.workers.loading import folders_of
 
 Import: TypeAlias = tuple[str, tuple[str, ...]]
 """An import statement: the module, and the names that are taken from it."""
 Imports: TypeAlias = tuple[Import, ...]
-
-_parsing = threading.Lock()
-"""In Python 3.11, `ast.parse` can fail if two threads run it."""
 
 
 def frameworks_of(source: Source) -> tuple[str, ...]:
@@ -118,8 +115,7 @@ def _local(module: str, folders: list[Path]) -> list[Path]:
 
 
 def parsed(file: Path) -> ast.Module:
-    with _parsing:
-        return ast.parse(file.read_bytes())
+    return parse(file.read_bytes())
 
 
 def _parsed_or_empty(file: Path) -> ast.Module:
