@@ -4,7 +4,7 @@ Work is cached per op, never per group of ops, so that repeated blocks, unrolled
 tape share it, and so that XLA cannot fuse away a rounding.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, cached_property, lru_cache
@@ -164,10 +164,7 @@ class Op:
                 return lambda values: [np.asarray(result) for result in exact(*values)]
             return lambda values: [np.asarray(exact(*values))]
         lowered = jax.jit(lambda *operands: self._bind(*operands)).lower(*specs(self.ins))
-        options = dict(quick_options()) if self._work() < _SMALL else {}
-        if max(self.params.get("lhs_dilation") or (1,)) > 1 and _knows(*_UNSIMPLIFIED.items()):
-            options |= _UNSIMPLIFIED
-        compiled = lowered.compile(options or None)
+        compiled = lowered.compile(compiler_options(self._work(), [self.params]))
         keys = [is_key(aval) for aval in self.outs]
         return lambda values: [
             r if key else np.asarray(r) for r, key in zip(compiled(*values), keys, strict=True)
@@ -194,6 +191,14 @@ def op_for(primitive: Any, params: Mapping[str, Any], ins: tuple[Any, ...]) -> O
 @lru_cache(maxsize=8192)
 def _shared(primitive: Any, params: tuple[tuple[str, Any], ...], ins: tuple[Any, ...], _settings: Any) -> Op:
     return Op(primitive, dict(params), ins)
+
+
+def compiler_options(work: int, params: Iterable[Mapping[str, Any]]) -> dict[str, Any] | None:
+    """For ops with these parameters, of which the largest takes this many steps."""
+    options = dict(quick_options()) if work < _SMALL else {}
+    if any(max(each.get("lhs_dilation") or (1,)) > 1 for each in params) and _knows(*_UNSIMPLIFIED.items()):
+        options |= _UNSIMPLIFIED
+    return options or None
 
 
 @cache

@@ -20,7 +20,7 @@ from xcheck.tape.protocol import About, Backward, Exported, Gradients, Inputs
 from xcheck.tape.trees import input_arrays, leaves, map_inputs
 from xcheck_jax import compat
 from xcheck_jax.models import Model, copied
-from xcheck_jax.ops import held, is_key, is_narrow
+from xcheck_jax.ops import compiler_options, held, is_key, is_narrow
 from xcheck_jax.precision import Dtypes, flags, is_emulated, matmuls, on_gpu
 from xcheck_jax.replay import JaxReplayer, conjugate, on_tape, step_of
 from xcheck_jax.tracing import Recorder
@@ -98,9 +98,12 @@ class JaxSide(JaxReplayer):
             return [*map(found[0].__getitem__, asked.inputs), *map(found[1].__getitem__, asked.weights)]
 
         cotangents = {name: conjugate(x) for name, x in asked.cotangents.items()}
+        arguments = input_arrays(inputs), self.model.arrays(weights), cotangents
+        largest = max(value.size for value in self.recording.values)
+        options = compiler_options(largest, (node.args for node in self.recording.nodes))
         try:
             with self.settings():
-                found = jax.jit(pull)(input_arrays(inputs), self.model.arrays(weights), cotangents)
+                found = jax.jit(pull).lower(*arguments).compile(options)(*arguments)
         except Exception as error:  # Python reads values, or an op has no reverse-mode rule.
             if is_out_of_memory(error):
                 raise

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
+from flax import nnx
 from torch import nn
 from torch.nn import functional as F
 
@@ -95,3 +96,17 @@ def test_a_derivative_inside_the_model_is_recorded():
     assert not report.not_compared
     assert only(compare(reference, slope(lambda x: x.sin() * x, create_graph=False), X)).phase == "gradient"
     assert only(compare(reference, slope(lambda x: x.sin() * x.clamp(-9, 9)), X)).probe
+
+
+def test_the_own_backward_pass_speaks_for_what_no_tape_holds():
+    energy = lambda x: torch.sin(x) * x  # noqa: E731
+    port = lambda x: torch.func.grad(lambda x: energy(x).sum())(x)  # noqa: E731
+    assert_clean(compare(slope(energy), port, X))
+    assert compare(slope(energy, create_graph=False), port, X).findings
+
+
+def test_it_does_not_abort_xla():
+    reference = nn.ConvTranspose3d(3, 6, 4, 2)
+    port = nnx.ConvTranspose(3, 6, (4, 4, 4), 2, padding=((3, 3), (3, 2), (3, 0)), rngs=nnx.Rngs(0))
+    cropped = net(lambda m, x: m.up(x)[..., :-1, :-3], up=reference)
+    assert_clean(compare(cropped, port, normal(2, 3, 4, 5, 5), layouts=("channels_first", "channels_last")))

@@ -242,3 +242,16 @@ def test_a_copy_of_a_weight_does_not_stand_for_it():
         return lambda m, x: m.target(x).gather(-1, getattr(m, chooser)(x).argmax(-1, True))
 
     diverges(value("online"), value("target"), parts=parts)
+
+
+def test_a_float64_timestamp_beside_float32_layers():
+    seconds = 1.7e9 + np.arange(6.0)
+    diverges(lambda m, x, t: (m.a(x), t + 60), lambda m, x, t: (m.a(x), t + 61), X, seconds)
+    agrees(lambda m, x, t: (m.a(x), t / 3), lambda m, x, t: (m.a(x), t * (1 / 3)), X, seconds)
+
+
+def test_an_id_in_a_float_column_is_exact():
+    def boxes(first):
+        return lambda x: torch.cat([x, x.argmax(-1, True) + first], -1)
+
+    assert compare(boxes(3e6), boxes(3e6 + 1), X).findings

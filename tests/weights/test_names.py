@@ -58,3 +58,16 @@ def test_a_symmetric_formula_fits_the_names_too():
 )
 def test_other_habits_of_naming_contradict_nothing(reference, port):
     assert_clean(compare(reference, port, X))
+
+
+def test_a_fused_kernel_lists_its_parts_in_order():
+    def forward(m, x):
+        gate, up = m.gate_up(x).chunk(2, -1)
+        return F.silu(gate) * up
+
+    fused = net(forward, gate_up=nn.Linear(8, 16))
+    assert_clean(compare(fused, branches("gate", "up"), X))
+    assert (
+        "gate_up.weight holds up.weight, gate.weight" in compare(fused, branches("up", "gate"), X).doubts[0]
+    )
+    assert_clean(compare(fused, branches("up", "gate"), X, map={"up": "gate_up", "gate": "gate_up"}))

@@ -44,6 +44,8 @@ class Twin:
             if result.error:
                 raise Unfit
             values = values | dict(zip(wanted, result.values, strict=True))
+        if any(graph.values[tensor].dtype.kind == "c" for tensor in tensors):
+            raise Unfit
         return [np.asarray(values.get(tensor, graph.values[tensor]), np.float64) for tensor in tensors]
 
 

@@ -140,7 +140,7 @@ class Clearer:
         if theirs.shape != ours.shape:
             return None
         sizes = np.maximum(np.abs(theirs), typical(theirs))
-        is_same = gaps(theirs, ours) <= FAULT_SCORE**2 * self.pair.unit * sizes
+        is_same = gaps(theirs, ours) <= FAULT_SCORE**2 * trials.unit * sizes
         if is_same.all() or np.mean(is_same & (theirs != 0)) < _SOME:
             return None
         # An element that a probe changes must be unread as a position, whatever it holds.

@@ -15,7 +15,7 @@ from xcheck.causes.search import diagnose
 from xcheck.causes.training import dropping_otherwise
 from xcheck.engine.clearing import Clearer
 from xcheck.engine.judge import Outcome
-from xcheck.engine.measure import FAINT, ROUNDING_CREDIT, norm
+from xcheck.engine.measure import FAINT, FAULT_SCORE, ROUNDING_CREDIT, UNIT, norm
 from xcheck.engine.places import Place, map_of, place_of, where_in
 from xcheck.engine.probes import LARGE, REAL, Witness
 from xcheck.engine.refining import first_astray, first_broken, refine, surroundings
@@ -39,6 +39,10 @@ class Failing:
     def report(self) -> None:
         outcome, segment = self.outcome, self.segment
         self.tally.failing.add(segment)
+        if outcome.error < FAULT_SCORE * UNIT and Trials(self.pair, segment).is_double:
+            self.tally.notes.append(
+                "the sides are held to float64; if they run in float32, give them float32 inputs"
+            )
         is_random = (
             any(draws(run.graph.nodes[at]) for at in segment.nodes[i]) for i, run in enumerate(self.runs)
         )
@@ -71,7 +75,11 @@ class Failing:
         regions = regions or [self.segment]
         found = self._diagnose(regions)
         is_explained = any(diagnosis.confirmed for _, diagnosis in found)
-        if outcome.state == "differs" and outcome.peak < FAINT * self.pair.fineness and not is_explained:
+        if (
+            outcome.state == "differs"
+            and outcome.peak < FAINT * Trials(self.pair, self.segment).fineness
+            and not is_explained
+        ):
             figures = f"{outcome.error:.0e} where rounding explains {outcome.rounding:.0e}"
             self._doubt(f"differs faintly in {self._quantity()}, by {figures}, for no known cause")
             return

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -40,6 +41,17 @@ class Graph:
         for at in self.live:
             for tensor in dict.fromkeys(self.nodes[at].inputs):
                 self.readers[tensor].append(at)
+
+    @cached_property
+    def singles(self) -> set[int]:
+        """Floats of 32 bits or fewer, but for scalar constants, and all that is computed from them."""
+        made = set(self.producer) | self.data
+        found = {
+            t
+            for t, x in enumerate(self.values)
+            if is_inexact(x) and x.real.itemsize < 8 and (x.ndim or t in made)
+        }
+        return found.union(*(self.nodes[at].outputs for at in self.after(found, self.live)))
 
     def cone(self, tensors: Iterable[int], stops: Container[int] = (), through: Container[int] = ()) -> Cone:
         """Walk back from `tensors` to `stops`, passing those that are also in `through`."""

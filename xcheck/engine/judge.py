@@ -149,12 +149,12 @@ def _compared(trials: Trials, probe: Probe, name: str, twins: tuple[Result, Resu
 
 def _float32_loss(trials: Trials, narrow: Array) -> Outcome | None:
     """The twins agree, and the results in the sides' own precision must too."""
-    own, pair = (trials.recorded, narrow), trials.pair
+    own = trials.recorded, narrow
     if not is_inexact(own[0]) and not is_inexact(narrow):
         if not (wrong := np.asarray(own[0] != narrow)).any() or not (wrong := wrong & ~tipping(trials)).any():
             return None
         own, gap = (own[0][wrong], narrow[wrong]), math.sqrt(np.mean(wrong))
-    elif (gap := relative(*own)) <= (FAINT * pair.fineness if pair.is_double else ROUNDING_CREDIT):
+    elif (gap := relative(*own)) <= (FAINT * trials.fineness if trials.is_double else ROUNDING_CREDIT):
         return None
     elif distance(*own) <= FAULT_SCORE * sensitivity(trials):
         return None  # The result cancels to nothing. If that matters, the model's output shows it.
@@ -167,7 +167,7 @@ def _float32_loss(trials: Trials, narrow: Array) -> Outcome | None:
         max(relative(twin.of(OUTPUT)[wrong].reshape(got.shape), got), twin.rounding)
         for twin, got in zip(twins, own, strict=True)
     ]
-    return Outcome("float32", error=gap, rounding=max(min(errors), pair.unit), culprits=_culprits(errors))
+    return Outcome("float32", error=gap, rounding=max(min(errors), trials.unit), culprits=_culprits(errors))
 
 
 def _lacks_gradients(trials: Trials, results: tuple[Result, Result]) -> bool:
@@ -182,7 +182,7 @@ def _repeats(trials: Trials) -> bool:
     names = OUTPUT, *theirs.gradients
     if _lacks_gradients(trials, (theirs, ours)) or not all(r.has(n) for r in (theirs, ours) for n in names):
         return False
-    return all(relative(theirs.of(name), ours.of(name)) <= FAULT_SCORE * trials.pair.unit for name in names)
+    return all(relative(theirs.of(name), ours.of(name)) <= FAULT_SCORE * trials.unit for name in names)
 
 
 def _float32_change(trials: Trials, twins: tuple[Result, Result]) -> Outcome | None:

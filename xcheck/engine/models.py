@@ -23,7 +23,7 @@ from xcheck.tape.trees import input_arrays
 from xcheck.weights import checks, names
 from xcheck.weights.choices import Rules
 from xcheck.weights.choosing import better_picks
-from xcheck.weights.contradictions import contradictions
+from xcheck.weights.contradictions import contradictions, misordered
 from xcheck.weights.pairing import Pairing, same_elements
 from xcheck.weights.perturbing import constant_weights, perturbed
 from xcheck.weights.uses import Uses
@@ -190,6 +190,9 @@ class Comparison:
         """Where the names contradict the map that fits best, their own map must fit as well."""
         varied = {**perturbed(self.pairing), **self.reference.given}
         judged, rules = self._search_map(varied), self.rules
+        for fused, parts in misordered(self.pairing):
+            words = f"the sides agree only if {fused} holds {', '.join(parts)} in this order"
+            self.tally.doubts.append(f"against its name, {words}; if so, pair them in `map`")
         if not (wanted := contradictions(self.pairing)):
             return judged
         found = {name: self.pair.map.sources(name) for name in wanted}

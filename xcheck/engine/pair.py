@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from xcheck.engine.measure import DOUBLE_UNIT, UNIT, is_broken
+from xcheck.engine.measure import is_broken
 from xcheck.engine.runs import Run, both
 from xcheck.tape.data import Array, is_inexact
 from xcheck.tape.protocol import Replay, Replayed
@@ -26,33 +26,16 @@ class Pair:
     def has_gradients(self) -> bool:
         return self.reference.about.gradients and self.port.about.gradients
 
-    @cached_property
-    def is_double(self) -> bool:
-        """The reference computes wholly in float64, and the port takes, learns and returns it."""
+    def is_double(self, ends: tuple[int, int]) -> bool:
+        """Whether these two tensors are held to float64.
+
+        The reference's must come from float64 alone. The port's must be float64, or its outputs.
+        """
         reference, port = self.reference.graph, self.port.graph
-        learned = (t for name, t in port.tape.weights.items() if self.port.own[name].parameter)
-        values = [
-            *(reference.values[t] for t in reference.ends),
-            *(
-                x
-                for at in reference.live
-                for t in reference.nodes[at].inputs
-                if (x := reference.values[t]).ndim
-            ),
-            *(port.values[t] for t in (*port.tape.inputs.values(), *port.ends, *learned)),
-        ]
-        widths = {value.real.itemsize for value in values if is_inexact(value)}
-        return widths == {8} and not self.reference.is_stored
-
-    @property
-    def unit(self) -> float:
-        """The rounding of one operation."""
-        return DOUBLE_UNIT if self.is_double else UNIT
-
-    @property
-    def fineness(self) -> float:
-        """The factor for a threshold that was set for float32."""
-        return self.unit / UNIT
+        if ends[0] in reference.singles or self.reference.is_stored:
+            return False
+        own = [port.values[ends[1]]], [port.values[t] for t in port.ends]
+        return any({x.real.itemsize for x in values if is_inexact(x)} == {8} for values in own)
 
     @cached_property
     def has_missing_values(self) -> bool:

@@ -158,7 +158,8 @@ def _shares_weights(trials: Trials, may_be_alone: Container[tuple[int, str]] = (
     alone = [
         (0, n)
         for n in theirs
-        if n not in sources and (pair.reference.own[n].parameter or n in pair.map.origins)
+        if n not in sources
+        and (pair.reference.own[n].parameter or n in pair.map.origins or n in trials.constants[0])
     ]
     alone += [(1, name) for name in ours if name not in paired and pair.port.own[name].parameter]
     return all(map(pair.is_same, paired)) and sources <= set(theirs) and all(x in may_be_alone for x in alone)

@@ -16,6 +16,7 @@ from xcheck.engine.measure import (
     FAINT,
     FAULT_SCORE,
     ROUNDING_CREDIT,
+    UNIT,
     distance,
     gaps,
     is_broken,
@@ -52,7 +53,7 @@ class Scoring:
 
     def __init__(self, trials: Trials, probe: Probe, name: str, twins: tuple[Result, Result]) -> None:
         self.trials, self.probe, self.name, self.twins = trials, probe, name, twins
-        self.unit = trials.pair.unit
+        self.unit = trials.unit
         self._request = Request(probe, gradients=name != OUTPUT)
         self._is_exact = all(twin.exact for twin in twins)
 
@@ -113,7 +114,7 @@ class Scoring:
         noise = max(noise_floor(self.trials, expected, exact=self._is_exact), self.unit * size)
         noise = max(noise, self.twins[0].rounding * size if self.name == OUTPUT else 0.0)
         noise = max([noise, *(own for pair in self._roundings if (own := distance(*pair)) < math.inf)])
-        if gap > FAULT_SCORE * noise and (self.probe.amplifies or self.trials.pair.is_double):
+        if gap > FAULT_SCORE * noise and (self.probe.amplifies or self.trials.is_double):
             # A recurrence may be chaotic out here, and a float64 side has no rounding to measure.
             moves = [distance(*pair) for pair in self._moves]
             return max([noise, *(move / FAULT_SCORE for move in moves if move < math.inf)])
@@ -126,18 +127,24 @@ class Scoring:
     ) -> Score | None:
         ordinary = min(length / math.sqrt(expected.size), 1.0)
         least = max(typical(expected), ordinary * (1.0 if self._is_coarse() else _NEGLIGIBLE))
-        if gap <= FAULT_SCORE * rounding * least and gap:
+        if 0 < gap <= min(FAULT_SCORE * rounding * least, 0.5):
             return None
         least = max(least, min(self._least_size(True) / math.sqrt(expected.size), 1e-3))
         rounding = max(rounding, relative_floor(self.trials, expected, exact=self._is_exact))
         errors, sizes = gaps(expected, actual), np.nan_to_num(np.abs(expected), posinf=0)
         wrong = errors > FAULT_SCORE * rounding * np.maximum(_OWN_SIZE * sizes, least)
+        if (
+            gap >= 1 and is_float(expected) and is_float(actual)
+        ):  # An id that is held in a float is exact too.
+            wrong |= (errors >= 1) & (sizes < 1 / UNIT) & (errors % 1 == 0) & (sizes % 1 == 0)
         measured = self._measured()
         while wrong.any() and (pair := next(measured, None)):
             wrong &= ~(errors <= _LUCK * np.nan_to_num(gaps(*pair), posinf=0))
         if not wrong.any():
             return None
         error = ratio(norm(errors[wrong]), norm(np.maximum(sizes[wrong], least)))
+        if errors[wrong].min() >= 1 and not (errors[wrong] % 1).any():
+            error = max(error, math.sqrt(np.mean(wrong)))
         return Score(error if np.isfinite(errors[wrong]).all() else math.inf, rounding, True, is_local=True)
 
     def _measured(self) -> Iterator[tuple[Array, Array]]:
@@ -203,7 +210,7 @@ def tipping(trials: Trials, probe: Probe = REAL) -> Array:
         outputs = [(a.of(OUTPUT), b.of(OUTPUT)) for a, b in pairs if a.has(OUTPUT) and b.has(OUTPUT)]
         return np.asarray(np.logical_or.reduce([a != b for a, b in outputs if a.shape == b.shape]), bool)
 
-    near = np.logical_or.reduce([moved_by(_TIPPING * trials.pair.fineness, seed) for seed in range(3)])
+    near = np.logical_or.reduce([moved_by(_TIPPING * trials.fineness, seed) for seed in range(3)])
     return np.asarray(near & ~(moved_by(_EXACT, 0) | moved_by(_EXACT, 1)))
 
 
@@ -229,7 +236,7 @@ def relative_floor(trials: Trials, value: Array, *, exact: bool) -> float:
         _table_length(pair.reference.graph, segment.reference), _table_length(pair.port.graph, segment.port)
     )
     factor = max(1.0 if exact else _INEXACT, 4.0 if value.size < _FEW else 1.0, tables / 8)
-    return min(factor * pair.unit, ROUNDING_CREDIT / FAULT_SCORE)
+    return min(factor * trials.unit, ROUNDING_CREDIT / FAULT_SCORE)
 
 
 def _table_length(graph: Graph, nodes: tuple[int, ...]) -> int:

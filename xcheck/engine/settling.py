@@ -28,14 +28,16 @@ class Judged:
         outputs: Sequence[Link],
         earlier: "Judged | None" = None,
         *,
-        redraws: bool = True,
+        is_spec: bool = False,
     ) -> None:
-        """Without `redraws`, the inputs are known to be random draws already."""
-        self.pair, self.cutter, self.outputs, self._redraws = pair, cutter, outputs, redraws
+        """A spec's inputs are random draws already, and its code has no hooks."""
+        self.pair, self.cutter, self.outputs, self._is_spec = pair, cutter, outputs, is_spec
         self._known: dict[object, Outcome] = earlier._known if earlier else {}
         starts = [link for link in cutter.links if link.how == "input"]
         self._uncut = Cutter(pair.reference.graph, pair.port.graph, starts)
-        self.backward: OwnBackward = earlier.backward if earlier else OwnBackward(pair, starts, outputs)
+        self.backward: OwnBackward = (
+            earlier.backward if earlier else OwnBackward(pair, starts, () if is_spec else outputs)
+        )
         segments = cutter.segments()
         self.outcomes = {each: self.judge(each) for each in counted(segments, "segments", len(segments))}
         self.made_by = {segment.output: segment for segment in segments}
@@ -65,7 +67,7 @@ class Judged:
         is_idle = (
             all(map(is_affine, graphs, segment.nodes))
             if segment.is_closed
-            else any(g.tape.escapes for g in graphs)
+            else any(g.tape.escapes or g.tape.unseen for g in graphs)
         )
         other = None if is_idle or not segment.inputs else self._redrawn
         is_taken = other and all(k in other.inputs and not is_broken(other.inputs[k]) for k in segment.inputs)
@@ -73,7 +75,7 @@ class Judged:
 
     @cached_property
     def _redrawn(self) -> Witness | None:
-        is_live = self._redraws and not self.pair.reference.is_stored
+        is_live = not (self._is_spec or self.pair.reference.is_stored)
         return redrawn(self.pair.reference, self.cutter.links) if is_live else None
 
     def whole(self, probe: Probe = REAL) -> Outcome | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from xcheck.engine.fills import fill_offsets
 from xcheck.engine.graph import Graph
-from xcheck.engine.measure import FILL, broken, is_broken
+from xcheck.engine.measure import DOUBLE_UNIT, FILL, UNIT, broken, is_broken
 from xcheck.engine.pair import Pair
 from xcheck.engine.probes import REAL, Probe, Witness
 from xcheck.engine.runs import Run
@@ -54,6 +54,11 @@ class Trials:
     def __init__(self, pair: Pair, segment: Segment, ignored: Array | None = None) -> None:
         """`ignored` marks elements of the output that count as zero on both sides."""
         self.pair, self.segment, self.ignored = pair, segment, ignored
+        self.is_double = pair.is_double(segment.ends)
+        self.unit = DOUBLE_UNIT if self.is_double else UNIT
+        """The rounding of one operation."""
+        self.fineness = self.unit / UNIT
+        """The factor for a threshold that was set for float32."""
         self._inputs: dict[Probe, tuple[Array, ...]] = {}
         self._results: dict[Request, tuple[Result, Result]] = {}
         self._shaken: dict[object, list[tuple[Result, Result]]] = {}
@@ -106,8 +111,14 @@ class Trials:
     def constants(self) -> tuple[list[str], list[str]]:
         """The learned weights that an initialiser left constant; of the port's, those without a source."""
         reference, port, moves = self.pair.reference, self.pair.port, self.pair.map
-        theirs = (name for name in self.weights[0] if reference.own[name].trainable or name in moves.origins)
-        ours = (name for name in self.weights[1] if port.own[name].trainable and name not in moves.targets)
+        theirs, ours = (
+            [n for n in names if n not in run.given or n in moves.origins]
+            for run, names in zip((reference, port), self.weights, strict=True)
+        )
+        theirs = [
+            n for n in theirs if reference.own[n].trainable or n in moves.origins or self._is_statistic(n)
+        ]
+        ours = [name for name in ours if port.own[name].trainable and name not in moves.targets]
         return [n for n in theirs if is_constant(reference.weight(n))], [
             n for n in ours if is_constant(port.weight(n))
         ]
@@ -202,6 +213,14 @@ class Trials:
         if side and self.pair.reference.is_stored:
             return {name: spread(sketch(value), value.shape) for name, value in found.items()}
         return found
+
+    def _is_statistic(self, name: str) -> bool:
+        """Of a norm in the reference."""
+        graph = self.pair.reference.graph
+        tensor, nodes = graph.tape.weights[name], (graph.nodes[at] for at in self.segment.reference)
+        return any(
+            n.inputs[r.operand] == tensor and r.name in ("mean", "variance") for n in nodes for r in n.roles
+        )
 
     def _weight_feeds(self, probe: Probe) -> tuple[Mapping[int, Array], ...]:
         if isinstance(probe, Witness) or not probe.changes_weights:

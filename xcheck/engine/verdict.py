@@ -32,7 +32,9 @@ def tell(judged: Judged, tally: Tally, explained: Collection[Segment] = ()) -> N
     lacking = [segment for segment, outcome in judged.outcomes.items() if outcome.lacks_gradients]
     if lacking and not failing and not explained and (whole := judged.whole()):
         # Some segments have no gradients of their own, so the model's must speak for them.
-        if whole.state == "agrees" and not whole.lacks_gradients:
+        if (whole.state == "agrees" and not whole.lacks_gradients) or (
+            whole.is_gradient and judged.backward.overrules_tapes
+        ):
             lacking = []
         elif whole.is_gradient and not any(each.reason in ("tie", "hooked") for each in judged.cleared):
             failing.append(lacking.pop(0))

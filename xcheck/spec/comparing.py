@@ -78,7 +78,7 @@ def compare(builder: Builder, reference: Recorded, port: Recorded, asked: Asked 
         pair,
         Cutter(reference.run.graph, port.run.graph, links),
         links[-1:] if is_whole else [],
-        redraws=False,
+        is_spec=True,
     )
     for segment, outcome in judged.outcomes.items():
         if outcome.state == "agrees" and segment.output.name in port.program.literal and segment.inputs:

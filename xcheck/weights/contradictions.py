@@ -35,6 +35,22 @@ def contradictions(pairing: Pairing) -> dict[str, str]:
     return {ours: theirs for pairs in by_size.values() for ours, theirs in _crossed(pairs)}
 
 
+def misordered(pairing: Pairing) -> Iterator[tuple[str, list[str]]]:
+    """Each fused kernel whose name, as `qkv` or `gate_up` does, lists its parts in another order."""
+    for side in (0, 1):
+        parts = defaultdict(list)
+        for atom in sorted(pairing.atoms, key=lambda atom: atom[side].places[0]):
+            if not pairing.rules.pins(atom[0].kernel.name):
+                parts[atom[side].kernel].append(atom[1 - side].kernel.name)
+        for fused, others in parts.items():
+            listing = re.sub(r"qkv|kv|qk", lambda found: f"_{'_'.join(found[0])}_", fused.name.lower())
+            order = [names.synonym(word) for word in _WORD.findall(listing)]
+            common = frozenset.intersection(*map(_words, others))
+            places = [[at for at, word in enumerate(order) if word in _words(n) - common] for n in others]
+            if all(len(found) == 1 for found in places) and places != sorted(places):
+                yield fused.name, others
+
+
 def _crossed(pairs: Sequence[tuple[Use, Use]]) -> Iterator[tuple[str, str]]:
     words = [(_words(ours.name), _words(theirs.name)) for ours, theirs in pairs]
     holders = defaultdict(set)

@@ -29,7 +29,8 @@ class Pairing:
         self._zeroed: list[str] = []
         self._done: set[Use] = set()
         self._kernels = KernelPairs(*reconciled(reference, port), rules, self.chooser)
-        for ours, theirs in self._kernels.atoms:
+        self.atoms = self._kernels.atoms
+        for ours, theirs in self.atoms:
             self._pair_columns(ours, theirs)
         self._pair_others()
         self._pair_leftovers()

@@ -233,15 +233,17 @@ def test_escapes_and_plain_outputs():
     assert list(side.run(Inputs((normal(1),)), {})) == list(tape.outputs)
 
 
-def test_a_derivative_inside_the_model_is_unseen():
+def test_a_derivative_inside_the_model_is_a_node_or_unseen():
     @torch.enable_grad()
     def force(x):
         return torch.autograd.grad(x.requires_grad_().square().sum(), x)[0]
 
-    for function in (force, torch.func.grad(lambda x: x.square().sum())):
-        _, tape = record(function, x := normal(3))
-        close(tape.values[tape.outputs[""]], 2 * x)
-        assert tape.unseen[0].startswith("the derivative taken")
+    side, tape = record(force, x := normal(3))
+    asked = Replay(tuple(range(len(tape.nodes))), {tape.inputs["0"]: x + 1}, (tape.outputs[""],))
+    close(side.replay([asked])[0].values[0], 2 * x + 2)
+    _, tape = record(torch.func.grad(lambda x: x.square().sum()), x)
+    close(tape.values[tape.outputs[""]], 2 * x)
+    assert tape.unseen[0].startswith("the derivative taken")
 
 
 def test_a_failure_keeps_the_tape_so_far():

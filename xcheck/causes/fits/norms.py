@@ -187,7 +187,7 @@ def _weights(seen: Evidence) -> dict[str, Array] | None:
     found = {}
     for role in ("scale", "bias", "mean", "variance"):
         uses = {use.name: use for use in seen.reference.weights(role) or seen.port.weights(role)}
-        if len(uses) > 1:
+        if len(uses) > 1 or any(use.value.dtype.kind == "c" for use in uses.values()):
             return None
         for use in uses.values():
             found[role] = use.value.astype(np.float64)
