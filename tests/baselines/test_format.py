@@ -1,4 +1,4 @@
-"""Baselines of format 1 verify for good. Never record the ones in `format1` again."""
+"""Baselines of every format verify for good. Never record the ones in `format1` or `format2` again."""
 
 import shutil
 from pathlib import Path
@@ -8,12 +8,23 @@ import pytest
 from xcheck.baselines import jobs
 from xcheck.case.load import load_case
 
-KEPT = Path(__file__).with_name("format1")
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(params=["format1", "format2"])
+def kept(request):
+    return HERE / request.param
+
+
+def verified_after(pool, kept, tmp_path, old, new):
+    folder = shutil.copytree(kept, tmp_path / "kept")
+    (folder / "model.py").write_text((kept / "model.py").read_text().replace(old, new))
+    return jobs.verify(load_case(str(folder / "model.yaml")), pool, folder / "baselines")
 
 
 @pytest.mark.parametrize("name", ["spec", "model"])
-def test_it_still_verifies(pool, name):
-    report = jobs.verify(load_case(str(KEPT / f"{name}.yaml")), pool, KEPT / "baselines")
+def test_it_still_verifies(pool, kept, name):
+    report = jobs.verify(load_case(str(kept / f"{name}.yaml")), pool, kept / "baselines")
     assert report.verdict == "equivalent", report
     assert not any("gradients in" in words for words in report.not_compared), report
 
@@ -26,8 +37,12 @@ def test_it_still_verifies(pool, name):
         ("lr=0.1", "lr=0.1, maximize=True", ("update", None)),
     ],
 )
-def test_it_still_shows_a_change(pool, tmp_path, old, new, found):
-    folder = shutil.copytree(KEPT, tmp_path / "kept")
-    (folder / "model.py").write_text((KEPT / "model.py").read_text().replace(old, new))
-    first = jobs.verify(load_case(str(folder / "model.yaml")), pool, folder / "baselines").findings[0]
+def test_it_still_shows_a_change(pool, kept, tmp_path, old, new, found):
+    first = verified_after(pool, kept, tmp_path, old, new).findings[0]
     assert first.phase == found[0] and found[1] in (None, first.cause)
+
+
+def test_stored_probes_are_still_recognised(pool, tmp_path):
+    clipped = "nn.Sequential(nn.Linear(3, 4), nn.Hardtanh(-20, 20))"
+    report = verified_after(pool, HERE / "format2", tmp_path, "nn.Linear(3, 4)", clipped)
+    assert report.verdict == "diverged" and report.findings[0].probe, report
