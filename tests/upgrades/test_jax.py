@@ -70,7 +70,7 @@ def test_a_baseline_holds_though_the_seed_gives_other_weights(upgrade, write, ap
     stored, live = upgrade("jax", f"model: model.py:with_{api}")
     assert (stored.verdict, live.verdict) == ("equivalent", "equivalent"), (stored, live)
     assert "jax was 0.4.38" in str(stored)
-    assert "the stored weights were used; the model's own differ" in str(stored)
+    assert "the stored values stand in for new random draws" in str(stored)
 
 
 @pytest.mark.parametrize("api", ["nnx", "linen"])
