@@ -255,3 +255,49 @@ def test_an_id_in_a_float_column_is_exact():
         return lambda x: torch.cat([x, x.argmax(-1, True) + first], -1)
 
     assert compare(boxes(3e6), boxes(3e6 + 1), X).findings
+
+
+def test_a_refused_probe_is_tried_from_the_ops_that_keep_it_in_range():
+    def shares(upper):
+        def forward(m, x):
+            at = (0.1 * x + 3.5).clamp(0, 7)
+            low = at.floor().clamp(max=6) if upper is None else at.floor()
+            high = low + 1 if upper is None else upper(at)
+            spread = torch.zeros_like(x).scatter_add(-1, low.long(), high - at)
+            return spread.scatter_add(-1, high.long(), at - low)
+
+        return forward
+
+    def tent(m, x):
+        at = (0.1 * x + 3.5).clamp(0, 7)
+        return (1 - (at[..., None] - torch.arange(8)).abs()).relu().sum(-2)
+
+    assert diverges(tent, shares(torch.ceil)).probe
+    assert not agrees(tent, shares(None)).not_compared
+
+
+def test_a_floor_from_the_whole_batch_is_found():
+    def floored(peak):
+        def forward(m, x):
+            level = torch.log10(x * x)
+            return m.a(torch.maximum(level, peak(level) - 8))
+
+        return forward
+
+    power, each = np.abs(X[:, 0]) % 0.9 + 0.1, floored(lambda level: level.amax(-1, keepdim=True))
+    diverges(each, floored(torch.max), power)
+    agrees(floored(torch.max), floored(lambda level: level.amax(-1).amax()), power)
+
+
+def test_a_zero_in_the_input_hides_no_repeated_index():
+    sources, rows = torch.tensor([1, 2, 3, 0, 1]), torch.tensor([0, 0, 1, 2, 3])
+
+    def overwriting(m, x, w):
+        out = torch.zeros(4, 8)
+        out[rows] += w[:, None] * m.a(x[sources])
+        return out
+
+    def adding(m, x, w):
+        return torch.zeros(4, 8).index_add(0, rows, m.a(x)[sources] * w[:, None])
+
+    diverges(adding, overwriting, X[:, 0], np.arange(5, dtype=np.float32) / 4)

@@ -77,6 +77,16 @@ class _Drawn(Probe):
 
 
 @dataclass(frozen=True)
+class _Uneven(Probe):
+    def apply(self, inputs: Mapping[Link, Array]) -> tuple[Array, ...]:
+        def spread(x: Array) -> Array:
+            powers = np.linspace(0, -32, len(x), dtype=np.float32).round()
+            return np.asarray((x.T * 2**powers).T)
+
+        return tuple(spread(x) if x.ndim else x for x in inputs.values())
+
+
+@dataclass(frozen=True)
 class Witness(Probe):
     """Given values: those on which a shorter segment failed, or those that another input leads to."""
 
@@ -109,6 +119,8 @@ NEGATED = Probe("weights of the opposite sign", weight_scale=-1.0, has_gradients
 """Shows the side of an activation that a large bias keeps out of reach."""
 LARGE = Probe("large inputs", scale=16.0, cotangent_scale=LOUD)
 """Shows a clip or a cap, of a value or of a gradient."""
+UNEVEN = _Uneven("examples of very different sizes", has_gradients=False)
+"""Shows a floor, even 80 dB down, that is taken from the whole batch and not from each example."""
 VARIED = Probe("other values for the constant weights", varies_constants=True, has_gradients=False)
 """Shows what a zero bias or a unit scale hides."""
 
@@ -134,8 +146,8 @@ def larger_weights(scale: float) -> Probe:
 def redrawn(run: Run, links: Sequence[Link]) -> Witness | None:
     """What the links hold when the model gets other inputs of the same kind.
 
-    Each column is shuffled and gets random signs. That breaks what the given values happen to have in common,
-    such as an order, a zero mean, or the likeness of two inputs.
+    Each column is shuffled and gets random signs, and zeros become ones. That breaks what the given values
+    happen to have in common, such as an order, a zero mean, or the likeness of two inputs.
     """
     graph, draw = run.graph, np.random.default_rng(3)
     given = {link.reference: graph.values[link.reference] for link in links if link.how == "input"}
@@ -144,7 +156,7 @@ def redrawn(run: Run, links: Sequence[Link]) -> Witness | None:
     feeds = {}
     for tensor, x in given.items():
         shuffled = draw.permuted(x.reshape(-1, x.shape[-1] if x.ndim > 1 else 1), axis=0).reshape(x.shape)
-        feeds[tensor] = np.asarray((shuffled if x.any() else x + 1) * draw.choice((-1, 1), x.shape), x.dtype)
+        feeds[tensor] = np.asarray((shuffled + (shuffled == 0)) * draw.choice((-1, 1), x.shape), x.dtype)
     inner = [link for link in links if link.reference in graph.signals]
     values = run.replay(Replay(graph.live, feeds, tuple(link.reference for link in inner))).values
     found = {link: x for link, x in zip(inner, values, strict=False) if x.shape == link.layout.reference}

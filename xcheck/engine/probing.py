@@ -15,6 +15,7 @@ from xcheck.engine.probes import (
     REAL,
     SHRUNK,
     SMALL,
+    UNEVEN,
     VARIED,
     Probe,
     any_sign,
@@ -102,6 +103,7 @@ def _probes(
     if is_probed:
         chance = _one_signed_by_chance(trials)
         probes += [LARGE, *(any_sign(set(segment.inputs) - chance) if chance else ())]
+        probes += [UNEVEN] if any(map(_spreads_one_number, sides)) else []
     gains = [gain for side in sides for gain in _gains_needed(*side)]
     for_inputs = [gain for gain, of_weights in gains if not of_weights] if segment.inputs else []
     # `SMALL` puts every value below a floor, where a floor on each and one on their mean agree again.
@@ -148,6 +150,16 @@ def _bends_weights(side: tuple[Graph, tuple[int, ...]]) -> bool:
     graph, nodes = side
     results = (t for at in nodes if graph.nodes[at].kind == "other" for t in graph.nodes[at].outputs)
     return any(tensor in graph.weighted and tensor not in graph.data for tensor in results)
+
+
+def _spreads_one_number(side: tuple[Graph, tuple[int, ...]]) -> bool:
+    """Whether a statistic of a whole tensor, such as its maximum, goes on to change many elements."""
+    graph, nodes = side
+    return any(
+        any(t in graph.signals and graph.values[t].size == 1 and t in graph.producer for t in node.inputs)
+        and any(graph.values[t].size > 1 for t in node.outputs)
+        for node in map(graph.nodes.__getitem__, nodes)
+    )
 
 
 def _shares_weights(trials: Trials, may_be_alone: Container[tuple[int, str]] = ()) -> bool:

@@ -50,6 +50,9 @@ class Judged:
             if self.outcomes[segment].state == "differs":
                 self.outcomes |= clearer.settle(segment)
         self.cleared = clearer.cleared
+        for segment in segments:
+            if self.outcomes[segment].refused:
+                self.outcomes |= self._probed_from_before(segment)
         self._drop_inherited()
 
     def judge(self, segment: Segment) -> Outcome:
@@ -72,6 +75,19 @@ class Judged:
         other = None if is_idle or not segment.inputs else self._redrawn
         is_taken = other and all(k in other.inputs and not is_broken(other.inputs[k]) for k in segment.inputs)
         return [*probes_for(trials), *([other] if other and is_taken else [])]
+
+    def _probed_from_before(self, segment: Segment) -> dict[Segment, Outcome]:
+        """An op refused a probe, as for an index out of range. The ops before it may keep it in range."""
+        clearer, outcome = Clearer(self), self.outcomes[segment]
+        for longer in clearer.with_makers(segment):
+            if (found := self.judge(longer)).state == "differs":
+                found = clearer.settle(longer)[longer]
+            if found.state == "differs":
+                return {longer: found}
+            if found.state == "agrees" and not found.refused:
+                outcome = replace(outcome, refused=())
+        self.cleared += [replace(each, segment=segment) for each in clearer.cleared]
+        return {segment: outcome}
 
     @cached_property
     def _redrawn(self) -> Witness | None:
