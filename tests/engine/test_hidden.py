@@ -301,3 +301,23 @@ def test_a_zero_in_the_input_hides_no_repeated_index():
         return torch.zeros(4, 8).index_add(0, rows, m.a(x)[sources] * w[:, None])
 
     diverges(adding, overwriting, X[:, 0], np.arange(5, dtype=np.float32) / 4)
+
+
+def test_a_gate_that_a_large_bias_holds_open_is_probed_shut():
+    def scanned(m, x):
+        keep, states = torch.sigmoid(m.a(x) + 3), [torch.zeros(4, 8)]
+        for step in range(6):
+            states.append(keep[:, step] * states[-1] + x[:, step])
+        return torch.stack(states[1:], 1)
+
+    def divided(m, x):
+        kept = torch.sigmoid(m.a(x) + 3).cumprod(1)
+        return kept * (x / (kept + 1e-12)).cumsum(1)
+
+    assert diverges(scanned, divided).probe
+
+
+def test_a_doubt_about_other_inputs_hides_no_wrong_gradient():
+    columns = lambda m, x, q: m.a(x) @ m.b(x).T - q.log()  # noqa: E731
+    rows = lambda m, x, q: m.a(x) @ m.b(x).T - q.log()[:, None]  # noqa: E731
+    assert diverges(columns, rows, X[:, 0], np.full(4, 0.01, np.float32)).phase == "gradient"

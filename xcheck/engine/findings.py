@@ -17,7 +17,7 @@ from xcheck.engine.clearing import Clearer
 from xcheck.engine.judge import Outcome
 from xcheck.engine.measure import FAINT, FAULT_SCORE, ROUNDING_CREDIT, UNIT, norm
 from xcheck.engine.places import Place, map_of, place_of, where_in
-from xcheck.engine.probes import LARGE, REAL, Witness
+from xcheck.engine.probes import LARGE, REAL
 from xcheck.engine.refining import first_astray, first_broken, refine, surroundings
 from xcheck.engine.segments import Segment
 from xcheck.engine.settling import Judged
@@ -58,7 +58,7 @@ class Failing:
             self._doubt(f"differs on other inputs, perhaps because a value left the framework at {line}")
         elif outcome.probe is not REAL and self._may_be_unreachable():
             self._doubt(f"differs on {outcome.probe.words}, which the ops before it may never give")
-        elif isinstance(outcome.probe, Witness) and outcome.probe.is_speculative:
+        elif outcome.probe.is_speculative:
             self._doubt(
                 f"differs on {outcome.probe.words}; if the model can get such, put some in its inputs"
             )

@@ -88,6 +88,7 @@ def outcomes(trials: Trials, choose: Callable[[], Sequence[Probe]]) -> Iterator[
         return
     twins = {p: pair for p, pair in zip(probes, results, strict=True) if all(r.has(OUTPUT) for r in pair)}
     worst: dict[bool, Figures] = {}
+    doubtful: list[Outcome] = []
     for is_gradient in (False, True):
         for probe, (theirs, ours) in twins.items():
             for name in [name for name in theirs.gradients if ours.has(name)] if is_gradient else [OUTPUT]:
@@ -95,11 +96,14 @@ def outcomes(trials: Trials, choose: Callable[[], Sequence[Probe]]) -> Iterator[
                 if outcome.state == "agrees":
                     figures = outcome.error, outcome.rounding
                     worst[is_gradient] = max(figures, worst.get(is_gradient, figures))
+                elif probe.is_speculative:
+                    doubtful.append(outcome)  # It must not stand in the way of a certain failure.
                 else:
                     yield _with_peak(replace(outcome, forward=worst.get(False)), twins)
         if not is_gradient and (loss := _float32_loss(trials, narrow.of(OUTPUT))):
             yield loss
             return
+    yield from (_with_peak(outcome, twins) for outcome in doubtful)
     failed = {p: pair for p, pair in zip(probes, results, strict=True) if p not in twins}
     if cut_short := [r.error for pair in failed.values() for r in pair if r.error and not r.is_refused]:
         yield Outcome("unreplayable", words=cut_short[0])

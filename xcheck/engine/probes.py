@@ -26,6 +26,8 @@ class Probe:
     noise: float = 0.0
     has_gradients: bool = True
     cotangent_scale: float = 1.0
+    is_speculative: bool = False
+    """The model may never get such values, so a difference on them is a doubt."""
 
     @property
     def changes_weights(self) -> bool:
@@ -93,8 +95,6 @@ class Witness(Probe):
     inputs: Mapping[Link, Array] = field(default_factory=dict, compare=False)
     weights: tuple[Mapping[int, Array], ...] = field(default=({}, {}), compare=False)
     """For each side, by tensor."""
-    is_speculative: bool = False
-    """The model may never get such values, so a difference on them is a doubt."""
     identity: object = field(default_factory=object)
 
     def apply(self, inputs: Mapping[Link, Array]) -> tuple[Array, ...]:

@@ -186,15 +186,26 @@ def _can_vary_constants(trials: Trials) -> bool:
 
 def _one_signed_by_chance(trials: Trials) -> set[Link]:
     """What a layer with weights gives could have either sign, unlike what a ReLU gives."""
-    graph, found = trials.pair.reference.graph, set()
-    for link, value in zip(trials.segment.inputs, trials.inputs(REAL), strict=True):
-        at = graph.producer.get(graph.root(link.reference))
-        if at is None or (node := graph.nodes[at]).kind not in ("matmul", "conv", "norm", "add"):
+    graph, given = trials.pair.reference.graph, zip(trials.segment.inputs, trials.inputs(REAL), strict=True)
+    return {link for link, x in given if _sums_a_layer(graph, link.reference) and not x.min() < 0 < x.max()}
+
+
+def _sums_a_layer(graph: Graph, tensor: int) -> bool:
+    """Whether it is the result of a layer with weights, or has one as a term, as in `dense(x) + 3`."""
+    pending, seen = [tensor], set[int]()
+    while pending:
+        at = graph.producer.get(graph.root(pending.pop()))
+        if (
+            at is None
+            or at in seen
+            or (node := graph.nodes[at]).kind not in ("matmul", "conv", "norm", "add")
+        ):
             continue
-        has_weight = any(t in graph.weighted and t not in graph.data for t in node.inputs)
-        if has_weight and not value.min() < 0 < value.max():
-            found.add(link)
-    return found
+        if any(t in graph.weighted and t not in graph.data for t in node.inputs):
+            return True
+        seen.add(at)
+        pending += node.inputs if node.kind == "add" else ()
+    return False
 
 
 def _takes_logarithm(graph: Graph, nodes: tuple[int, ...]) -> bool:
